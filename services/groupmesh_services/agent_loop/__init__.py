@@ -1,0 +1,1 @@
+"""Claims slots and runs their episodes."""

@@ -1,0 +1,49 @@
+"""Wakes waiting calls when a script announces a change, on whichever replica it ran."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from redis.asyncio import Redis
+from redis.exceptions import RedisError
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+# A lease expires without an announcement, and one can be missed while reconnecting.
+_LOOK_AGAIN_SECONDS = 1.0
+MAX_WAIT_SECONDS = 60.0
+
+
+class Events:
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
+        self._next: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+
+    async def listen(self) -> None:
+        while True:
+            try:
+                async with self._redis.pubsub(ignore_subscribe_messages=True) as subscription:
+                    await subscription.subscribe("groupmesh:events")
+                    while True:
+                        if message := await subscription.get_message(timeout=MAX_WAIT_SECONDS):
+                            self._next.pop(message["data"].decode(), asyncio.Event()).set()
+            except RedisError as error:
+                log.info("waiting for Redis: %s", error)
+                await asyncio.sleep(0.2)
+
+    async def wait_for(self, topic: str, attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
+        """The first result that is not empty, or the last one when the time is up."""
+        deadline = time.monotonic() + min(MAX_WAIT_SECONDS, seconds)
+        while True:
+            changed = self._next[topic]  # Before the attempt, so that nothing falls between.
+            result = await attempt()
+            left = deadline - time.monotonic()
+            if result or left <= 0:
+                return result
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(left, _LOOK_AGAIN_SECONDS)):
+                    await changed.wait()

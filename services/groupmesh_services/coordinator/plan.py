@@ -1,0 +1,97 @@
+"""What a run samples in each slot, and where a submitted group goes next."""
+
+import math
+import secrets
+from dataclasses import dataclass
+
+from groupmesh.config import Config
+from groupmesh.data.rows import to_prompt
+from groupmesh.data.schedule import row_for_slot
+from groupmesh.data.snapshot import IndexedSnapshot
+from groupmesh.runs.directory import RunDirectory
+from groupmesh.seeds import derive_seed
+from groupmesh.trajectories import sampled_segments, sampled_tokens, scored
+from groupmesh.v1.types_pb2 import Group, Sampling, Trajectory
+from groupmesh.v1.work_pb2 import STAGE_SAMPLE, Lease
+from groupmesh_services.coordinator.store import Destination
+from groupmesh_services.statuses import require
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    config: Config
+    config_json: str
+    digest: str
+    rows: IndexedSnapshot
+
+    @classmethod
+    def load(cls, directory: RunDirectory) -> "RunPlan":
+        run = directory.read()
+        rows = IndexedSnapshot(directory.train_rows)
+        return cls(run.config, run.config.model_dump_json(), run.dataset_digest, rows)
+
+    def slots_through(self, step: int) -> int:
+        return min(step, self.config.trainer.steps) * self.config.rollout.prompts_per_step
+
+    def slots_of(self, step: int) -> range:
+        return range(self.slots_through(step - 1), self.slots_through(step))
+
+    def window(self, trained: int) -> range:
+        """The slots that weights of this step may sample: the staleness bound."""
+        last = trained + 1 + self.config.rollout.max_staleness
+        return range(self.slots_through(trained), self.slots_through(last))
+
+    def group_for(self, lease: Lease, stored: Group) -> Group:
+        """What a worker is handed."""
+        if lease.stage != STAGE_SAMPLE:
+            return stored
+        rollout, seed = self.config.rollout, self.config.seed
+        slot, draw = lease.slot, len(stored.discarded)
+        row = self.rows[row_for_slot(self.digest, seed, len(self.rows), slot, draw)]
+        return Group(
+            slot=slot,
+            prompt=to_prompt(row),
+            sampling=Sampling(
+                temperature=rollout.temperature,
+                top_p=rollout.top_p,
+                max_tokens=rollout.response_length,
+            ),
+            seeds=[derive_seed("episode", seed, slot, draw, i) for i in range(rollout.group_size)],
+            traceparent=f"00-{secrets.token_hex(16)}-{secrets.token_hex(8)}-00",
+            discarded=stored.discarded,
+        )
+
+    def route(self, lease: Lease, group: Group) -> tuple[Destination, Group]:
+        """Refuses a group that would break the trainer."""
+        size = self.config.rollout.group_size
+        require(group.slot == lease.slot, f"the lease is for slot {lease.slot}")
+        require(len(group.trajectories) == size, f"a group needs {size} trajectories")
+        for trajectory in group.trajectories:
+            _check(trajectory)
+        if lease.stage == STAGE_SAMPLE:
+            return "score", group
+        for reward in (trajectory.reward for trajectory in group.trajectories):
+            has_value = reward.HasField("value") and math.isfinite(reward.value)
+            require(has_value or reward.error, "each reward needs a finite value or an error")
+        distinct = {trajectory.reward.value for trajectory in scored(group)}
+        if len(distinct) == 1 and len(group.discarded) < self.config.algorithm.max_redraws:
+            redraw = Group(discarded=group.discarded)
+            cost = sum(map(sampled_tokens, group.trajectories))
+            redraw.discarded.add(prompt_id=group.prompt.id, sampled_tokens=cost)
+            return "sample", redraw
+        return "scored", group
+
+
+def _check(trajectory: Trajectory) -> None:
+    require(sampled_tokens(trajectory), "a trajectory needs at least one sampled token")
+    for segments in (sequence.segments for sequence in trajectory.sequences):
+        require(
+            segments and segments[0].token_ids and not segments[0].HasField("sampled"),
+            "a sequence starts with context",
+        )
+    for segment in sampled_segments(trajectory):
+        logprobs = segment.sampled.logprobs
+        require(
+            len(logprobs) == len(segment.token_ids) and math.isfinite(sum(logprobs)),
+            "each sampled token needs a finite logprob",
+        )

@@ -1,0 +1,11 @@
+local request_id, format, directory, config = unpack(ARGV)
+if get('request_id') == request_id then return end
+if get('state') == 'failed' then
+  -- These groups may be why it failed, and would fail it again after the cause is fixed.
+  redis.call('DEL', queues.score, pending, scored, accepted)
+end
+detach()
+redis.call('HDEL', meta, 'error', 'user_error', 'host', 'step')
+redis.call('HSET', meta, 'request_id', request_id, 'format', format, 'directory', directory,
+  'config', config, 'state', 'pending')
+announce('run')

@@ -1,0 +1,145 @@
+"""A run's state in Redis. Each transition is one script in scripts/, on Redis's clock."""
+
+import json
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from redis.asyncio import Redis
+
+from groupmesh.errors import UserError
+from groupmesh.v1.runs_pb2 import Run, RunState
+from groupmesh.v1.types_pb2 import Group, PolicyVersion
+from groupmesh.v1.work_pb2 import STAGE_SAMPLE, STAGE_SCORE, Lease, Stage
+
+FORMAT = 1
+ATTEMPTS = 3
+QUEUES = {STAGE_SAMPLE: "sample", STAGE_SCORE: "score"}
+Destination = Literal["sample", "score", "scored"]
+_KEYS = ("meta", "sample", "score", "leases", "pending", "scored", "accepted", "setbacks")
+
+
+@dataclass(frozen=True)
+class Claim:
+    lease: Lease
+    # How many workers have taken this slot and vanished.
+    expiries: int
+    stored: Group
+    policy: PolicyVersion
+
+
+class Store:
+    def __init__(self, redis: Redis) -> None:
+        self._redis: Any = redis
+        sources = {f.stem: f.read_text() for f in Path(__file__).parent.glob("scripts/*.lua")}
+        prelude = sources.pop("prelude")
+        self._scripts = {name: redis.register_script(prelude + s) for name, s in sources.items()}
+
+    async def create(self, run: str, request_id: str, directory: str, config_json: str) -> None:
+        await self.get(run)  # Refuses a newer format.
+        # The index comes first: an extra name in it is harmless, and a missing one is not.
+        await self._redis.sadd(_active_key(run), run)
+        await self._run("create", run, request_id, FORMAT, directory, config_json)
+
+    async def active_runs(self, team: str) -> list[str]:
+        return [name.decode() for name in await self._redis.smembers(_active_key(team))]
+
+    async def get(self, run: str) -> Run | None:
+        meta = await self._redis.hgetall(_key(run, "meta"))
+        if not meta:
+            return None
+        if int(meta[b"format"]) > FORMAT:
+            raise UserError(f"{run} is in Redis in a newer format. Upgrade groupmesh to open it")
+        return Run(
+            name=run,
+            directory=meta[b"directory"],
+            config_json=meta[b"config"],
+            state=RunState.Value(f"RUN_STATE_{meta[b'state'].decode().upper()}"),
+            step=int(meta.get(b"step", 0)),
+            metrics=json.loads(meta.get(b"metrics", "{}")),
+            error=meta.get(b"error", ""),
+            user_error=meta.get(b"user_error") == b"1",
+        )
+
+    async def creation(self, run: str) -> bytes | None:
+        """Changes whenever the run is created again, perhaps with another config."""
+        request_id: bytes | None = await self._redis.hget(_key(run, "meta"), "request_id")
+        return request_id
+
+    async def claim_run(self, run: str, host: str) -> bool:
+        return bool(await self._run("claim_run", run, host))
+
+    async def finish(self, run: str, token: str, error: str, user_error: bool) -> bool:
+        if not await self._run("finish", run, token, error, int(user_error)):
+            return False
+        await self._redis.srem(_active_key(run), run)
+        if await self._redis.hget(_key(run, "meta"), "state") in (b"pending", b"running"):
+            await self._redis.sadd(_active_key(run), run)  # It has been created again.
+        return True
+
+    async def attach(self, run: str, token: str) -> bool:
+        return bool(await self._run("attach", run, token))
+
+    async def sync(
+        self,
+        run: str,
+        token: str,
+        policy: PolicyVersion,
+        metrics: Mapping[str, float],
+        saved_slots: int,
+        window: range,
+    ) -> bool:
+        progress = (policy.step, policy.SerializeToString(), json.dumps(dict(metrics)))
+        slots = (saved_slots, window.start, window.stop)
+        return bool(await self._run("sync", run, token, *progress, *slots))
+
+    async def claim(
+        self, run: str, stage: Stage.ValueType, limit: int, seconds: float
+    ) -> list[Claim]:
+        prefix = secrets.token_hex(12)
+        rows = await self._run("claim", run, QUEUES[stage], limit, int(seconds * 1000), prefix)
+        return [
+            Claim(
+                Lease(run=run, stage=stage, slot=int(slot), token=token, seconds=seconds),
+                expiries,
+                Group.FromString(stored),
+                PolicyVersion.FromString(policy),
+            )
+            for slot, token, expiries, stored, policy in rows
+        ]
+
+    async def renew(self, lease: Lease) -> bool:
+        return bool(await self._leased("renew", lease, int(lease.seconds * 1000)))
+
+    async def submit(self, lease: Lease, destination: Destination, group: Group) -> bool:
+        return bool(await self._leased("submit", lease, destination, group.SerializeToString()))
+
+    async def release(self, lease: Lease, failed: bool) -> Group | None:
+        """After the last attempt the lease stays held, and what is stored for it is returned."""
+        outcome, *stored = await self._leased("release", lease, int(failed), ATTEMPTS)
+        return Group.FromString(stored[0]) if outcome == b"exhausted" else None
+
+    async def read(self, run: str, slots: range) -> list[Group]:
+        """All of the slots' groups, or none."""
+        if not await self._run("ready", run, slots.start, slots.stop):
+            return []
+        stored = await self._redis.hmget(_key(run, "scored"), list(slots))
+        return [] if None in stored else [Group.FromString(group) for group in stored]
+
+    async def _leased(self, script: str, lease: Lease, *arguments: Any) -> Any:
+        holder = (QUEUES[lease.stage], lease.slot, lease.token)
+        return await self._run(script, lease.run, *holder, *arguments)
+
+    async def _run(self, script: str, run: str, *arguments: Any) -> Any:
+        return await self._scripts[script]([_key(run, name) for name in _KEYS], arguments)
+
+
+def _key(run: str, name: str) -> str:
+    """The braces are a hash tag, which keeps a run's keys on one node of a Redis cluster."""
+    return f"groupmesh:{{{run}}}:{name}"
+
+
+def _active_key(run_or_team: str) -> str:
+    return f"groupmesh:teams/{run_or_team.split('/')[1]}:active"

@@ -1,0 +1,80 @@
+"""TrainingService: what trainers and their hosts call."""
+
+from collections.abc import AsyncIterator
+
+import grpc
+
+from groupmesh.v1 import training_pb2 as pb
+from groupmesh.v1.runs_pb2 import Run
+from groupmesh.v1.training_pb2_grpc import TrainingServiceServicer
+from groupmesh_services.coordinator.state import State, check_team, handling
+from groupmesh_services.serving import Context
+from groupmesh_services.statuses import Refusal, require
+
+
+class Training(TrainingServiceServicer):
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._store = state.store
+
+    async def ClaimRun(self, request: pb.ClaimRunRequest, context: Context) -> pb.ClaimRunResponse:
+        async def claim() -> Run | None:
+            for name in await self._store.active_runs(request.parent):
+                if await self._store.claim_run(name, request.host):
+                    return await self._state.run(name)
+            return None
+
+        async with handling(context):
+            check_team(request.parent)
+            require(request.host, "host is required")
+            run = await self._state.events.wait_for("run", claim, request.wait_seconds)
+            return pb.ClaimRunResponse(run=run)
+
+    async def Attach(self, request: pb.AttachRequest, context: Context) -> pb.AttachResponse:
+        async with handling(context):
+            require(request.token, "token is required")
+            await self._state.run(request.run)
+            _require_current(await self._store.attach(request.run, request.token))
+            return pb.AttachResponse()
+
+    async def Sync(self, request: pb.SyncRequest, context: Context) -> pb.SyncResponse:
+        async with handling(context):
+            step = request.policy.step
+            require(0 <= request.checkpoint_step <= step, "the checkpoint is ahead of the policy")
+            plan = await self._state.plan(request.run)
+            saved, window = plan.slots_through(request.checkpoint_step), plan.window(step)
+            _require_current(
+                await self._store.sync(
+                    request.run, request.token, request.policy, request.metrics, saved, window
+                )
+            )
+            return pb.SyncResponse()
+
+    async def ReadBatch(
+        self, request: pb.ReadBatchRequest, context: Context
+    ) -> AsyncIterator[pb.ReadBatchResponse]:
+        async with handling(context):
+            plan = await self._state.plan(request.run)
+            require(1 <= request.step <= plan.config.trainer.steps, "the run has no such step")
+            slots = plan.slots_of(request.step)
+            for group in await self._state.events.wait_for(
+                "scored", lambda: self._store.read(request.run, slots), request.wait_seconds
+            ):
+                yield pb.ReadBatchResponse(group=group)
+
+    async def FinishRun(
+        self, request: pb.FinishRunRequest, context: Context
+    ) -> pb.FinishRunResponse:
+        async with handling(context):
+            await self._state.run(request.run)
+            _require_current(
+                await self._store.finish(
+                    request.run, request.token, request.error, request.user_error
+                )
+            )
+            return pb.FinishRunResponse()
+
+
+def _require_current(current: bool) -> None:
+    if not current:
+        raise Refusal(grpc.StatusCode.ABORTED, "the run has ended, or has another trainer")

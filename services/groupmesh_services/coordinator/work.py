@@ -1,0 +1,107 @@
+"""WorkService: what agent and reward workers call."""
+
+import random
+from collections.abc import AsyncIterator
+
+import grpc
+
+from groupmesh.v1 import work_pb2 as pb
+from groupmesh.v1.types_pb2 import Group
+from groupmesh.v1.work_pb2_grpc import WorkServiceServicer
+from groupmesh_services.coordinator.state import State, check_run, check_team, handling
+from groupmesh_services.coordinator.store import QUEUES
+from groupmesh_services.serving import Context
+from groupmesh_services.statuses import Refusal, require
+
+# An outage can cost a lease too, so a slot is blamed only after many workers have vanished on it.
+MAX_EXPIRIES = 10
+
+
+class Work(WorkServiceServicer):
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._store = state.store
+
+    async def ClaimGroups(
+        self, request: pb.ClaimGroupsRequest, context: Context
+    ) -> AsyncIterator[pb.ClaimGroupsResponse]:
+        async with handling(context):
+            check_team(request.parent)
+            _check_terms(request.stage, request.lease_seconds)
+            require(1 <= request.limit <= 1024, "limit must be from 1 to 1,024")
+            claims = await self._state.events.wait_for(
+                QUEUES[request.stage], lambda: self._claim(request), request.wait_seconds
+            )
+            for claim in claims:
+                yield claim
+
+    async def RenewLease(
+        self, request: pb.RenewLeaseRequest, context: Context
+    ) -> pb.RenewLeaseResponse:
+        async with handling(context):
+            _require_held(await self._store.renew(_checked(request.lease)))
+            return pb.RenewLeaseResponse()
+
+    async def SubmitGroup(
+        self, request: pb.SubmitGroupRequest, context: Context
+    ) -> pb.SubmitGroupResponse:
+        async with handling(context):
+            lease = _checked(request.lease)
+            plan = await self._state.plan(lease.run)
+            _require_held(await self._store.submit(lease, *plan.route(lease, request.group)))
+            return pb.SubmitGroupResponse()
+
+    async def ReleaseLease(
+        self, request: pb.ReleaseLeaseRequest, context: Context
+    ) -> pb.ReleaseLeaseResponse:
+        async with handling(context):
+            lease = _checked(request.lease)
+            stored = await self._store.release(lease, failed=bool(request.error))
+            if stored is not None:
+                await self._give_up(lease, stored, request.error)
+            return pb.ReleaseLeaseResponse()
+
+    async def _claim(self, request: pb.ClaimGroupsRequest) -> list[pb.ClaimGroupsResponse]:
+        responses: list[pb.ClaimGroupsResponse] = []
+        runs = await self._store.active_runs(request.parent)
+        random.shuffle(runs)  # So that no run is always served first.
+        for run in runs:
+            if (room := request.limit - len(responses)) == 0:
+                break
+            for claim in await self._store.claim(run, request.stage, room, request.lease_seconds):
+                if claim.expiries >= MAX_EXPIRIES:
+                    reason = f"{claim.expiries} workers in a row vanished while they held it"
+                    await self._give_up(claim.lease, claim.stored, reason)
+                    continue
+                plan = await self._state.plan(run)
+                responses.append(
+                    pb.ClaimGroupsResponse(
+                        lease=claim.lease,
+                        group=plan.group_for(claim.lease, claim.stored),
+                        policy=claim.policy,
+                        config_json=plan.config_json,
+                    )
+                )
+        return responses
+
+    async def _give_up(self, lease: pb.Lease, stored: Group, error: str) -> None:
+        """A visible failed group fills the slot, so that its step can go ahead."""
+        group = (await self._state.plan(lease.run)).group_for(lease, stored)
+        group.error = error
+        await self._store.submit(lease, "scored", group)
+
+
+def _check_terms(stage: pb.Stage.ValueType, seconds: float) -> None:
+    require(stage in QUEUES, "stage must be STAGE_SAMPLE or STAGE_SCORE")
+    require(0 < seconds <= 3600, "a lease must last more than 0 and at most 3,600 seconds")
+
+
+def _checked(lease: pb.Lease) -> pb.Lease:
+    check_run(lease.run)
+    _check_terms(lease.stage, lease.seconds)
+    return lease
+
+
+def _require_held(held: bool) -> None:
+    if not held:
+        raise Refusal(grpc.StatusCode.ABORTED, "the lease is no longer current")

@@ -1,0 +1,1 @@
+"""Picks an engine for each request."""

@@ -1,0 +1,92 @@
+"""The claim, renew and submit loop that agent and reward workers share."""
+
+import argparse
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from groupmesh import rpc
+from groupmesh.v1 import work_pb2 as work
+from groupmesh.v1.work_pb2_grpc import WorkServiceStub
+
+log = logging.getLogger(__name__)
+_WAIT_SECONDS = 5
+Fill = Callable[[work.ClaimGroupsResponse], Awaitable[None]]
+
+
+def queue_jobs(
+    arguments: argparse.Namespace, stage: work.Stage.ValueType, fill: Fill
+) -> list[Coroutine[Any, Any, None]]:
+    """A worker's background jobs. With no coordinator, it only answers calls."""
+    if not arguments.coordinator:
+        return []
+    stub = WorkServiceStub(rpc.connect(arguments.coordinator))
+    return [LeaseWorker(stub, arguments.team, stage, fill, arguments.lease_seconds).run()]
+
+
+@dataclass
+class LeaseWorker:
+    """Runs `fill` on each claimed group, which it completes in place."""
+
+    stub: WorkServiceStub
+    team: str
+    stage: work.Stage.ValueType
+    fill: Fill
+    lease_seconds: float
+    capacity: int = 64
+
+    async def run(self) -> None:
+        tasks: set[asyncio.Task[None]] = set()
+        try:
+            while True:
+                if len(tasks) >= self.capacity:
+                    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                tasks = {task for task in tasks if not task.done()}
+                request = work.ClaimGroupsRequest(
+                    parent=f"teams/{self.team}",
+                    stage=self.stage,
+                    limit=self.capacity - len(tasks),
+                    lease_seconds=self.lease_seconds,
+                    wait_seconds=_WAIT_SECONDS,
+                )
+                for claim in await rpc.collect(self.stub.ClaimGroups, request):
+                    tasks.add(asyncio.create_task(self._hold(claim)))
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _hold(self, claim: work.ClaimGroupsResponse) -> None:
+        lease = claim.lease
+        job = asyncio.create_task(self._complete(claim))
+        try:
+            while not (await asyncio.wait([job], timeout=lease.seconds / 3))[0]:
+                await rpc.call(self.stub.RenewLease, work.RenewLeaseRequest(lease=lease))
+            await job
+        except grpc.aio.AioRpcError as error:
+            log.info("slot %d of %s is lost: %s", lease.slot, lease.run, error.details())
+        except asyncio.CancelledError:
+            # On the way out, spare the next worker the wait for the lease to expire.
+            with suppress(grpc.aio.AioRpcError):
+                await self.stub.ReleaseLease(work.ReleaseLeaseRequest(lease=lease), timeout=1)
+            raise
+        finally:
+            job.cancel()
+
+    async def _complete(self, claim: work.ClaimGroupsResponse) -> None:
+        lease = claim.lease
+        try:
+            await self.fill(claim)
+            submission = work.SubmitGroupRequest(lease=lease, group=claim.group)
+            await rpc.call(self.stub.SubmitGroup, submission)
+        except Exception as error:
+            reason = rpc.reason_for(error)
+            log.warning("slot %d of %s failed: %s", lease.slot, lease.run, reason)
+            await rpc.call(
+                self.stub.ReleaseLease, work.ReleaseLeaseRequest(lease=lease, error=reason)
+            )

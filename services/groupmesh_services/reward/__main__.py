@@ -1,0 +1,39 @@
+"""A reward worker."""
+
+import asyncio
+import json
+
+from groupmesh.entry import run_process
+from groupmesh.v1.work_pb2 import STAGE_SCORE
+from groupmesh_services.leases import queue_jobs
+from groupmesh_services.reward.rubric import Rubric
+from groupmesh_services.reward.servicer import Rewards
+from groupmesh_services.run_cache import RunCache, add_worker_arguments
+from groupmesh_services.serving import argument_parser, serve
+
+
+def _without_revision(config_json: str) -> str:
+    """`train` starts this worker first, before it has looked up the model's commit."""
+    return json.dumps(json.loads(config_json) | {"model_revision": None})
+
+
+async def main() -> None:
+    parser = argument_parser(__doc__)
+    add_worker_arguments(parser)
+    arguments = parser.parse_args()
+    rubrics = RunCache(
+        lambda config: Rubric.start(config, arguments.gateway),
+        arguments.config,
+        arguments.coordinator,
+        key=_without_revision,
+    )
+    await rubrics.warm()
+    rewards = Rewards(rubrics)
+    jobs = queue_jobs(arguments, STAGE_SCORE, rewards.fill)
+    try:
+        await serve(arguments.listen, [rewards], *jobs)
+    finally:
+        await asyncio.gather(*(rubric.close() for rubric in rubrics.built()))
+
+
+run_process(lambda: asyncio.run(main()))

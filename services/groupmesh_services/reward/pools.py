@@ -1,0 +1,146 @@
+"""The places where a term's micro-batches are scored."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from typing import Protocol
+
+import grpc
+
+from groupmesh import rpc
+from groupmesh.config.rewards import RewardTerm, Scoring
+from groupmesh.errors import UserError
+from groupmesh.v1.reward_pb2 import ScoreRequest
+from groupmesh.v1.reward_pb2_grpc import RewardServiceStub
+from groupmesh.v1.types_pb2 import Reward
+from groupmesh_services.reward.batcher import Batcher, Pending
+from groupmesh_services.reward.process import ProcessLost, ScoringProcess
+from groupmesh_services.reward.scorers.loading import load_scorer
+
+log = logging.getLogger(__name__)
+_REMOTE_STREAMS = 8
+
+
+class Backend(Protocol):
+    async def start(self) -> None: ...
+
+    def score(self, request: ScoreRequest) -> asyncio.Future[Reward]: ...
+
+    async def close(self) -> None: ...
+
+
+class _Pool:
+    def __init__(self, settings: Scoring, consumers: int) -> None:
+        self._batcher = Batcher(settings.batch_size, settings.batch_wait, consumers)
+        self._consumers = consumers
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        self._tasks = [asyncio.create_task(self._consume(n)) for n in range(self._consumers)]
+
+    def score(self, request: ScoreRequest) -> asyncio.Future[Reward]:
+        return self._batcher.submit(request)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _consume(self, number: int) -> None:
+        raise NotImplementedError
+
+
+class ProcessPool(_Pool):
+    """A process that hangs, crashes or swells is replaced, and only the item at fault fails."""
+
+    def __init__(self, term: RewardTerm, settings: Scoring, max_steps: int) -> None:
+        super().__init__(settings, settings.workers)
+        self._processes = [
+            ScoringProcess(term, settings, max_steps) for _ in range(settings.workers)
+        ]
+
+    async def start(self) -> None:
+        await rpc.gather(process.start() for process in self._processes)
+        await super().start()
+
+    async def close(self) -> None:
+        await super().close()
+        await rpc.gather(process.stop() for process in self._processes)
+
+    async def _consume(self, number: int) -> None:
+        process = self._processes[number]
+        while True:
+            batch: list[Pending] = []
+            try:
+                await process.start()  # A replacement starts now, not when work comes.
+                batch = await self._batcher.take(spread=not process.batched)
+                await process.start()  # It may have died while idle.
+                await self._score(process, batch)
+            except (UserError, OSError) as error:
+                # The file no longer loads. Callers get that as the reason, and nobody waits.
+                _fail(batch or await self._batcher.take(), str(error))
+
+    async def _score(self, process: ScoringProcess, batch: list[Pending]) -> None:
+        answered = 0
+        try:
+            async for reward in process.score([pending.request for pending in batch]):
+                batch[answered].answer(reward)
+                answered += 1
+        except ProcessLost as lost:
+            log.warning("replacing a scoring process: %s", lost)
+            rest = batch[answered:]
+            if len(rest) == 1 or not process.batched:
+                _fail([rest.pop(0)], str(lost))
+            for pending in rest:
+                pending.suspect = process.batched
+            self._batcher.put_back(rest)
+
+
+class InProcess(_Pool):
+    """For debugging. It blocks the service's main thread, and nothing limits it."""
+
+    def __init__(self, term: RewardTerm, settings: Scoring, max_steps: int) -> None:
+        super().__init__(settings, 1)
+        self._scorer = load_scorer(term, 3600, max_steps)
+
+    async def _consume(self, number: int) -> None:
+        while True:
+            batch = await self._batcher.take()
+            rewards = self._scorer.rewards([pending.request for pending in batch])
+            # An async scorer runs a loop of its own, which cannot start inside this one.
+            results = await asyncio.to_thread(list, rewards) if self._scorer.awaits else rewards
+            for pending, reward in zip(batch, results, strict=True):
+                pending.answer(reward)
+
+
+class Remote(_Pool):
+    """Each micro-batch is one Score stream to someone else's server."""
+
+    def __init__(self, address: str, settings: Scoring) -> None:
+        super().__init__(settings, _REMOTE_STREAMS)
+        self._address, self._timeout = address, settings.timeout
+        self._stub = RewardServiceStub(rpc.connect(address))
+
+    async def _consume(self, number: int) -> None:
+        while True:
+            batch = await self._batcher.take()
+            requests = [
+                ScoreRequest(id=i, prompt=r.prompt, trajectory=r.trajectory, step=r.step)
+                for i, r in enumerate(pending.request for pending in batch)
+            ]
+            reason = "it sent no result"
+            try:
+                stream = self._stub.Score(
+                    iter(requests), timeout=self._timeout, wait_for_ready=True
+                )
+                async for response in stream:
+                    if 0 <= response.id < len(batch):
+                        batch[response.id].answer(response.reward)
+            except grpc.aio.AioRpcError as error:
+                reason = rpc.reason_for(error)
+            _fail(batch, f"the scorer at {self._address} failed: {reason}")
+
+
+def _fail(batch: Sequence[Pending], reason: str) -> None:
+    for pending in batch:
+        pending.answer(Reward(error=reason))

@@ -1,0 +1,27 @@
+"""From a term of the config to its scorer."""
+
+from groupmesh.config import rewards
+from groupmesh_services.reward.scorers import text
+from groupmesh_services.reward.scorers.code import code
+from groupmesh_services.reward.scorers.functions import load_function
+from groupmesh_services.reward.scorers.maths import score_math
+from groupmesh_services.reward.scorers.scorer import Scorer
+
+
+def load_scorer(term: rewards.RewardTerm, timeout: float, max_steps: int) -> Scorer:
+    match term.name:
+        case "math":
+            return Scorer.of(score_math)
+        case "exact_match":
+            return text.exact_match(rewards.ExactMatchOptions(**term.options))
+        case "regex":
+            return text.regex(rewards.RegexOptions(**term.options))
+        case "format":
+            return text.well_formed(rewards.FormatOptions(**term.options))
+        case "code":
+            return code(rewards.CodeOptions(**term.options))
+        case "model":
+            from groupmesh_services.reward.scorers.classifier import Classifier
+
+            return Scorer(Classifier(rewards.ModelOptions(**term.options)), batched=True)
+    return load_function(term, timeout, max_steps)

@@ -1,0 +1,82 @@
+"""What a scorer is given, and how what it returns becomes a reward."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from groupmesh.errors import describe
+from groupmesh.v1.reward_pb2 import ScoreRequest
+from groupmesh.v1.types_pb2 import Reward
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """`score` returns a result for each request. It gets them one at a time unless `batched`."""
+
+    score: Callable[[Sequence[ScoreRequest]], Sequence[Any]]
+    batched: bool = False
+    explain: Callable[[BaseException], str] = describe
+    # It runs an event loop of its own.
+    awaits: bool = False
+
+    @classmethod
+    def of(cls, function: Callable[[str, Any], Any]) -> "Scorer":
+        """From a function of the response and the ground truth."""
+        return cls(lambda items: [function(i.trajectory.response, ground_truth(i)) for i in items])
+
+    def rewards(self, items: Sequence[ScoreRequest]) -> Iterator[Reward]:
+        """In order, and each as soon as it is known. One bad item does not fail the others."""
+        if len(items) == 1 or self.batched:
+            try:
+                results = list(self.score(items))
+                if len(results) != len(items):
+                    raise ValueError(f"{len(results)} results for {len(items)} responses")
+            except (Exception, SystemExit) as error:
+                results = [error] if len(items) == 1 else []
+            if results:
+                yield from map(self._reward, results)
+                return
+        for item in items:
+            yield from self.rewards([item])
+
+    def _reward(self, result: Any) -> Reward:
+        if isinstance(result, BaseException):
+            return Reward(error=self.explain(result))
+        if isinstance(result, Reward):
+            return result
+        extras = result if isinstance(result, dict) else {"score": result}
+        if (value := as_number(extras.get("score"))) is None:
+            wanted = "a finite number, or a dict with one as `score`"
+            return Reward(error=f"returned {result!r:.80}, not {wanted}")
+        numbers = {str(key): as_number(extra) for key, extra in extras.items() if key != "score"}
+        return Reward(value=value, components={k: n for k, n in numbers.items() if n is not None})
+
+
+def as_number(value: Any) -> float | None:
+    """Booleans, and numpy's and torch's scalars, are numbers. Text is not."""
+    try:
+        number = math.nan if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def ground_truth(item: ScoreRequest) -> Any:
+    return json.loads(item.prompt.ground_truth_json or "null")
+
+
+def accepted_answers(truth: Any) -> list[str]:
+    """A list means any of its items. Search datasets wrap theirs as {"target": [...]}."""
+    if isinstance(truth, dict) and "target" in truth:
+        truth = truth["target"]
+    answers = truth if isinstance(truth, list) else [truth]
+    if not answers or any(a is None or isinstance(a, list | dict) for a in answers):
+        raise ValueError(f"the ground truth should be text or a list of texts, not {truth!r:.80}")
+    return [a if isinstance(a, str) else json.dumps(a) for a in answers]
+
+
+def after_thinking(response: str) -> str:
+    """Reasoning is no answer. Its opening tag may be in the prompt, and it may never close."""
+    return response.rpartition("</think>")[2].partition("<think>")[0]

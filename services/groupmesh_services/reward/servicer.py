@@ -1,0 +1,58 @@
+"""Scores for the scoring queue and for the Score stream."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+
+from groupmesh import rpc
+from groupmesh.v1.reward_pb2 import ScoreRequest, ScoreResponse
+from groupmesh.v1.reward_pb2_grpc import RewardServiceServicer
+from groupmesh.v1.work_pb2 import ClaimGroupsResponse
+from groupmesh_services.reward.rubric import Rubric
+from groupmesh_services.run_cache import RunCache
+from groupmesh_services.serving import Context
+from groupmesh_services.statuses import as_status
+
+# Beyond this, a stream is not read until some of its results have been sent.
+_UNANSWERED_PER_STREAM = 1024
+
+
+class Rewards(RewardServiceServicer):
+    def __init__(self, rubrics: RunCache[Rubric]) -> None:
+        self._rubrics = rubrics
+
+    async def fill(self, claim: ClaimGroupsResponse) -> None:
+        group, started = claim.group, time.monotonic()
+        rubric = await self._rubrics.for_config(claim.config_json)
+        rewards = await rpc.gather(
+            rubric.score(ScoreRequest(prompt=group.prompt, trajectory=t, step=claim.policy.step))
+            for t in group.trajectories
+        )
+        for trajectory, reward in zip(group.trajectories, rewards, strict=True):
+            trajectory.reward.CopyFrom(reward)
+        group.scoring_seconds = time.monotonic() - started
+
+    async def Score(self, requests: AsyncIterator[ScoreRequest], context: Context) -> None:
+        room, writing = asyncio.Semaphore(_UNANSWERED_PER_STREAM), asyncio.Lock()
+        rubrics: dict[str, Rubric] = {}
+        tasks: set[asyncio.Task[None]] = set()
+
+        async def answer(request: ScoreRequest) -> None:
+            reward = await rubrics[request.run].score(request)
+            async with writing:
+                await context.write(ScoreResponse(id=request.id, reward=reward))
+            room.release()
+
+        async with as_status(context):
+            try:
+                async for request in requests:
+                    if request.run not in rubrics:
+                        rubrics[request.run] = await self._rubrics.for_run(request.run)
+                    await room.acquire()
+                    task = asyncio.create_task(answer(request))
+                    tasks.add(task)
+                    task.add_done_callback(tasks.discard)
+                await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()

@@ -1,0 +1,39 @@
+"""A scoring process. Scorers run on its main thread, where signal timers work."""
+
+import json
+import os
+from contextlib import suppress
+
+from groupmesh.config.rewards import RewardTerm
+from groupmesh.errors import describe
+from groupmesh.v1.reward_pb2 import ScoreRequest
+from groupmesh_services.reward.frames import frame, read_frame
+from groupmesh_services.reward.scorers.loading import load_scorer
+
+
+def main() -> None:
+    # A scorer's print() and input() must not touch the pipes.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+
+    def send(content: bytes) -> None:
+        replies.write(frame(content))
+        replies.flush()
+
+    task = json.loads(read_frame(requests))
+    try:
+        scorer = load_scorer(RewardTerm(**task["term"]), task["timeout"], task["max_steps"])
+    except Exception as error:
+        send(json.dumps({"error": describe(error)}).encode())
+        raise
+    send(json.dumps({"batched": scorer.batched}).encode())
+    while True:
+        count = int(read_frame(requests))
+        items = [ScoreRequest.FromString(read_frame(requests)) for _ in range(count)]
+        for reward in scorer.rewards(items):
+            send(reward.SerializeToString())
+
+
+with suppress(EOFError):
+    main()

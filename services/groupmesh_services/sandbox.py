@@ -1,0 +1,66 @@
+"""Runs a model's Python under bubblewrap: no network, none of the user's files, and limits."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from groupmesh.errors import UserError
+
+_OUTPUT_BYTES = 16 * 2**20
+_SCRATCH_BYTES = 64 * 2**20
+_LIMITED = """
+import resource, runpy
+for kind, limit in (
+    (resource.RLIMIT_AS, {memory}), (resource.RLIMIT_FSIZE, {output}),
+    (resource.RLIMIT_NPROC, 256), (resource.RLIMIT_CORE, 0),
+):
+    resource.setrlimit(kind, (limit, limit))
+runpy.run_path("/program.py", run_name="__main__")
+"""
+
+
+class Sandbox:
+    """Programs see the system's libraries and Python's standard library, read-only."""
+
+    def __init__(self, memory_mb: int) -> None:
+        if not (bubblewrap := shutil.which("bwrap")):
+            raise UserError("running a model's code needs bubblewrap: `apt install bubblewrap`")
+        self._jail = [
+            bubblewrap,
+            "--unshare-all",
+            "--die-with-parent",
+            "--new-session",
+            "--clearenv",
+        ]
+        self._jail += ["--cap-drop", "ALL", "--dev", "/dev", "--remount-ro", "/dev"]
+        self._jail += ["--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"]
+        for folder in ("/usr", "/lib", "/lib64", "/bin", os.path.realpath(sys.base_prefix)):
+            self._jail += ["--ro-bind-try", folder, folder]
+        limited = _LIMITED.format(memory=memory_mb * 2**20, output=_OUTPUT_BYTES)
+        self._python = [os.path.realpath(sys.executable), "-I", "-S", "-X", "utf8", "-c", limited]
+        # Otherwise a broken sandbox would look like a model that is always wrong.
+        if self.run("print('ready')", "", 30) != "ready\n":
+            raise UserError("bubblewrap cannot start Python here. It needs user namespaces")
+
+    def run(self, program: str, given: str, seconds: float) -> str | None:
+        """What the program printed, or None if it failed or ran out of time."""
+        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
+            source = Path(folder, "program.py")
+            source.write_text(program, encoding="utf-8")
+            mounts = ["--ro-bind", str(source), "/program.py", "--remount-ro", "/"]
+            try:
+                subprocess.run(
+                    [*self._jail, *mounts, *self._python],
+                    input=given.encode(),
+                    stdout=output,
+                    stderr=subprocess.DEVNULL,
+                    timeout=max(seconds, 0.001),
+                    check=True,
+                )
+            except subprocess.SubprocessError:
+                return None
+            output.seek(0)
+            return output.read().decode(errors="replace")

@@ -1,0 +1,3 @@
+from groupmesh.cli import main
+
+main()

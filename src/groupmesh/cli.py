@@ -1,0 +1,148 @@
+"""The `groupmesh` command. Results go to standard output, and all else to standard error."""
+
+import json
+import logging
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from groupmesh.config import load_config
+from groupmesh.config.loading import apply_override, validate
+from groupmesh.config.rewards import RewardSettings
+from groupmesh.config.schema import Columns
+from groupmesh.errors import GroupmeshError
+from groupmesh.runs.records import read_record
+
+# Each command imports what it needs, so that `--help` and mistakes answer quickly.
+
+log = logging.getLogger(__name__)
+app = typer.Typer(
+    help="Reinforcement learning for language models, as a mesh of gRPC services.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+data_app = typer.Typer(help="Look at datasets.", no_args_is_help=True)
+app.add_typer(data_app, name="data")
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as trainer.steps=2.")
+]
+
+
+def _print_json(value: Any) -> None:
+    print(json.dumps(value, ensure_ascii=False, default=str))
+
+
+@app.command()
+def demo(overrides: Overrides = None) -> None:
+    """Train a small model on arithmetic, and show it before and after."""
+    from groupmesh.demo import demo_config
+    from groupmesh.local.mesh import scratch_folder
+    from groupmesh.local.train import train
+
+    with scratch_folder() as folder:
+        directory = train(demo_config(folder, overrides or ()))
+    results = list(read_record(directory.evaluations))
+    for title, result in zip(("Before", "After"), results[:1] + results[-1:], strict=False):
+        print(f"{title} (step {result['step']}): held-out accuracy {result['accuracy']:.1%}")
+        print(f"  {result['example']['prompt']} -> {result['example']['response']!r}")
+
+
+@app.command()
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Start the services, train, and stop them. Run it again to resume."""
+    from groupmesh.local.train import train
+
+    directory = train(load_config(config, overrides or ()))
+    _print_json({"output_dir": directory.root, **list(read_record(directory.metrics))[-1]})
+
+
+@app.command("eval")
+def evaluate(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Score the latest checkpoint on data.eval, or the base model if there is none."""
+    from groupmesh.local.evaluate import evaluate
+
+    _print_json(evaluate(load_config(config, overrides or ())))
+
+
+@app.command()
+def export(run_dir: Path, out_dir: Path) -> None:
+    """Write the latest checkpoint as a merged Hugging Face model, with its tokenizer."""
+    from groupmesh.export import export
+
+    log.info("Exported step %d", export(run_dir, out_dir))
+    print(out_dir)
+
+
+@app.command()
+def score(
+    file: Annotated[str, typer.Argument(help="Rows with `response` and `ground_truth`.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Such as scoring.timeout=5."),
+    ] = None,
+    reward: Annotated[str, typer.Option(help="As in a config: a name, a file or terms.")] = "math",
+) -> None:
+    """Score a file's responses through the reward service, a line for each, in order."""
+    from groupmesh.local.score import score_file
+
+    settings: dict[str, Any] = {}
+    for override in (f"reward={reward}", *(overrides or ())):
+        apply_override(settings, override)
+    score_file(
+        validate(RewardSettings, settings, "score", Path.cwd()),
+        file,
+        lambda result: _print_json(
+            {"reward": None, "error": result.error} if result.error else {"reward": result.value}
+        ),
+    )
+
+
+@data_app.command()
+def show(
+    file: Annotated[str, typer.Argument(help="A file or a glob.")],
+    prompt_key: Annotated[str | None, typer.Option(help="As data.prompt_key.")] = None,
+    answer_key: Annotated[str | None, typer.Option(help="As data.answer_key.")] = None,
+) -> None:
+    """Print each row as training would read it."""
+    from groupmesh.data.rows import read_rows
+    from groupmesh.data.snapshot import encode_row
+
+    keys = {"prompt_key": prompt_key, "answer_key": answer_key}
+    for where, row in read_rows([file], validate(Columns, keys, "data show", Path.cwd())):
+        encode_row(where, row)  # Refuses what training would.
+        _print_json({key: value for key, value in row.items() if key not in ("columns", "plain")})
+
+
+class _Terminal(logging.Handler):
+    """Looks up standard error each time, since a progress bar replaces it while it runs."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        # Messages quote users' rows and models' output, which must not steer the terminal.
+        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", record.getMessage())
+        print(prefix + text, file=sys.stderr, flush=True)
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    logger = logging.getLogger("groupmesh")
+    logger.addHandler(_Terminal())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    # A shell starts background jobs with SIGINT ignored, and they should still stop cleanly.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        app()
+    except GroupmeshError as error:
+        log.error("%s", error)
+        sys.exit(error.exit_code)

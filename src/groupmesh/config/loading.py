@@ -1,0 +1,70 @@
+"""Reads a config file, applies `KEY=VALUE` overrides and reports mistakes by key."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from groupmesh.config.schema import Config
+from groupmesh.config.section import Section, first_problem
+from groupmesh.config.yaml_text import parse_yaml
+from groupmesh.errors import UserError
+from groupmesh.text_files import read_text
+
+S = TypeVar("S", bound=Section)
+
+
+def load_config(path: Path, overrides: Sequence[str] = (), folder: Path | None = None) -> Config:
+    """Relative paths, in overrides too, are relative to `folder`: by default the file's."""
+    folder = folder or path.parent
+    config = validate(Config, read_settings(path, overrides), str(path), folder)
+    template = config.chat_template
+    if template and template != "raw" and "{" not in template:
+        config.chat_template = read_text(folder / Path(template).expanduser())
+    return config
+
+
+def read_settings(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
+    settings = parse_yaml(read_text(path), str(path))
+    if not isinstance(settings, dict):
+        raise UserError(f"{path}: expected keys and values, such as `model: NAME`")
+    for override in overrides:
+        apply_override(settings, override)
+    return settings
+
+
+def validate(section: type[S], settings: Any, origin: str, folder: Path) -> S:
+    try:
+        return section.model_validate(settings, context={"folder": folder})
+    except ValidationError as error:
+        key, problem = first_problem(error)
+        raise UserError(f"{origin}: {key}: {problem}") from None
+
+
+def apply_override(settings: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not all(parts := key.strip().split(".")):
+        raise UserError(f"override {override!r}: expected KEY=VALUE, such as trainer.steps=2")
+    node: Any = settings
+    for depth, part in enumerate(parts):
+        place: int | str = part
+        if isinstance(node, list) and part.isdecimal() and int(part) < len(node):
+            place = int(part)
+        elif not isinstance(node, dict):
+            parent = ".".join(parts[:depth])
+            raise UserError(f"override {override!r}: {parent} has no key {part!r}")
+        if depth == len(parts) - 1:
+            node[place] = _value(text, override)
+        elif isinstance(node, dict) and node.get(place) is None:
+            node[place] = {}
+        node = node[place]
+
+
+def _value(text: str, override: str) -> Any:
+    """The shell has taken the quotes off, so text with `: ` or ` #` in it is still text."""
+    is_jinja = text.startswith(("{{", "{%"))
+    is_structured = text.startswith(("[", "{", '"', "'")) and not is_jinja
+    if is_structured or all(c.isalnum() or c in ".-+~" for c in text):
+        return parse_yaml(text, f"override {override!r}") if text != "-" else text
+    return text

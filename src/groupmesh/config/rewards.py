@@ -1,0 +1,203 @@
+"""The `reward` and `scoring` sections, and the options of each built-in scorer."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+from groupmesh.config.section import (
+    Count,
+    CountOrZero,
+    KeyProblem,
+    ModelName,
+    Positive,
+    Section,
+    Text,
+    absolute,
+    as_list,
+    first_problem,
+)
+from groupmesh.errors import suggest
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+    return pattern
+
+
+Pattern = Annotated[Text, AfterValidator(_compiles)]
+
+
+class MathOptions(Section):
+    pass
+
+
+class ExactMatchOptions(Section):
+    ignore_case: bool = False
+    """Compare without regard to letter case."""
+
+
+class RegexOptions(ExactMatchOptions):
+    pattern: Pattern
+    """The last match, or its first group, must equal the ground truth."""
+
+
+class FormatOptions(Section):
+    pattern: Pattern
+    """The whole response must match. A dot matches newlines too."""
+
+
+class CodeOptions(Section):
+    seconds: Positive = 5.0
+    """The time for all of a row's tests. It must be under `scoring.timeout`."""
+    memory_mb: Annotated[int, Field(ge=64)] = 1024
+    """The address space of each process in the sandbox."""
+
+
+class ModelOptions(Section):
+    model: ModelName
+    """A sequence-classification model: a hub name or a folder."""
+    label: Text | None = None
+    """Score by this label's probability. Unset: the raw output of a one-label model."""
+    input: Literal["response", "pair", "chat"] | None = None
+    """What the model reads. Unset: `chat` if it has a chat template, else `response`."""
+    truncate: bool = False
+    """Cut an input that is too long for the model. Otherwise it is an error."""
+
+
+class JudgeOptions(Section):
+    prompt: Text
+    """The question for the judge, with `{prompt}`, `{response}` and `{ground_truth}` filled in."""
+    choices: dict[Text, float] = Field({"yes": 1.0, "no": 0.0}, min_length=2)
+    """The verdicts to look for in the reply, and their scores. The last one named counts."""
+    max_tokens: Count = 64
+    """The longest reply."""
+    address: Text | None = None
+    """The gateway that serves the judge. Unset: the run's own, with its base model."""
+    model: ModelName | None = None
+    """The model behind `address`, for its tokenizer."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if "{response}" not in self.prompt:
+            raise KeyProblem("prompt", "must contain {response}")
+        if (self.address is None) != (self.model is None):
+            raise KeyProblem("address", "and `model` go together")
+        return self
+
+
+class RemoteOptions(Section):
+    address: Text
+    """The host and port of a server that implements `RewardService.Score`."""
+
+
+BUILT_IN: dict[str, type[Section]] = {
+    "math": MathOptions,
+    "exact_match": ExactMatchOptions,
+    "regex": RegexOptions,
+    "format": FormatOptions,
+    "code": CodeOptions,
+    "model": ModelOptions,
+    "judge": JudgeOptions,
+    "remote": RemoteOptions,
+}
+_NEED_GROUND_TRUTH = ("math", "exact_match", "regex", "code")
+_FUNCTION = re.compile(r"(?P<file>.+\.py)(?::(?P<function>\w+))?")
+
+
+class RewardTerm(Section):
+    name: Text
+    """A built-in scorer, or `file.py:function`. The function defaults to `compute_score`."""
+    weight: float = 1.0
+    """What the score is multiplied by before the terms are added."""
+    label: Text = ""
+    """The term's name in the metrics. Unset: the scorer's or the function's name."""
+    data_source: Annotated[list[Text], BeforeValidator(as_list)] = Field(default_factory=list)
+    """Score only rows from these sources. Unset: every row."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """A built-in's options, or further keyword arguments for a function."""
+
+    @property
+    def function(self) -> tuple[Path, str]:
+        file, _, name = self.name.rpartition(":")
+        return Path(file), name
+
+    @property
+    def needs_ground_truth(self) -> bool:
+        return self.name in _NEED_GROUND_TRUTH
+
+    def applies_to(self, data_source: str) -> bool:
+        return not self.data_source or data_source in self.data_source
+
+    @model_validator(mode="after")
+    def _resolve(self, info: ValidationInfo) -> Self:
+        if self.name in BUILT_IN:
+            try:
+                options = BUILT_IN[self.name].model_validate(self.options, context=info.context)
+            except ValidationError as error:
+                key, problem = first_problem(error)
+                raise KeyProblem(f"options.{key}", problem) from None
+            self.options = options.model_dump()
+        elif match := _FUNCTION.fullmatch(self.name):
+            self.name = f"{absolute(match['file'], info)}:{match['function'] or 'compute_score'}"
+        else:
+            advice = suggest(self.name, BUILT_IN)
+            raise ValueError(f"unknown reward {self.name!r}. {advice}, or file.py:function")
+        self.label = self.label or self.name.rpartition(":")[2]
+        return self
+
+
+def _terms(given: Any) -> Any:
+    return [{"name": term} if isinstance(term, str) else term for term in as_list(given)]
+
+
+def _distinct_labels(terms: list[RewardTerm]) -> list[RewardTerm]:
+    labels = [term.label for term in terms]
+    for index, label in enumerate(labels):
+        if label in labels[:index]:
+            raise KeyProblem(f"{index}.label", f"two terms are called {label!r}. Label one")
+    return terms
+
+
+class Scoring(Section):
+    workers: CountOrZero = 2
+    """Processes for each term. 0 scores inside the service, where `breakpoint()` works."""
+    timeout: Positive = 30.0
+    """Seconds for one item, or for one call of a scorer that takes batches."""
+    memory_mb: Count = 4096
+    """A scoring process that grows past this is replaced."""
+    batch_size: Count = 32
+    """The most items in a micro-batch."""
+    batch_wait: Annotated[float, Field(ge=0, le=10)] = 0.005
+    """Seconds to wait for a micro-batch to fill."""
+
+
+class RewardSettings(Section):
+    """All that the reward service needs. A whole config is one of these too."""
+
+    reward: Annotated[
+        list[RewardTerm],
+        Field(min_length=1, validate_default=True, default="math"),
+        BeforeValidator(_terms),
+        AfterValidator(_distinct_labels),
+    ]
+    """A built-in such as `math`, a `file.py:function`, or a list of terms."""
+    scoring: Scoring = Scoring()
+
+    @model_validator(mode="after")
+    def _code_ends_before_its_worker(self) -> Self:
+        for term in self.reward:
+            if term.name == "code" and term.options["seconds"] >= self.scoring.timeout:
+                raise KeyProblem("scoring.timeout", "must be above the `seconds` of reward 'code'")
+        return self

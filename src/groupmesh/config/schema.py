@@ -1,0 +1,204 @@
+"""The keys of a run's config. docs/config.md is generated from the docstrings here."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+
+from groupmesh.config.algorithm import Algorithm
+from groupmesh.config.rewards import RewardSettings
+from groupmesh.config.section import (
+    Count,
+    CountOrZero,
+    FilePath,
+    KeyProblem,
+    ModelName,
+    NotNegative,
+    Positive,
+    Section,
+    Text,
+    as_list,
+)
+
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+# Redis holds a run's groups from its last checkpoint to the end of the sampling window.
+MAX_STORED_TOKENS = 2**31
+
+
+class HubDataset(Section):
+    dataset: ModelName
+    """A Hugging Face dataset's name or folder."""
+    subset: Text | None = None
+    """Its configuration, if it has several."""
+    split: Text = "train"
+    """The split to read."""
+
+
+def _source_kind(given: Any) -> str:
+    return "<hub>" if isinstance(given, dict | HubDataset) else "<file>"
+
+
+Source = Annotated[
+    Annotated[FilePath, Tag("<file>")] | Annotated[HubDataset, Tag("<hub>")],
+    Discriminator(_source_kind),
+]
+Sources = Annotated[list[Source], Field(min_length=1), BeforeValidator(as_list)]
+
+
+class Columns(Section):
+    """How a row becomes a prompt."""
+
+    prompt_key: Text | None = None
+    """The prompt's column. Unset: `prompt`, `messages`, `question` or `problem`."""
+    answer_key: Text | None = None
+    """The answer's column; dots reach inside it. Unset: `reward_model.ground_truth`,
+    `ground_truth`, `answer` or `solution`."""
+    system_prompt: Text | None = None
+    """A system message for the rows that have none."""
+
+
+class Data(Columns):
+    train: Sources
+    """A file, a glob, a Hugging Face dataset, or a list of these."""
+    eval: Sources | None = None
+    """Held-out rows, given in the same way."""
+    overlong: Literal["error", "skip"] = "error"
+    """What to do with prompts longer than `rollout.prompt_length`. Skipped rows are reported."""
+
+
+class Rollout(Section):
+    agent: Literal["single_turn"] = "single_turn"
+    """What runs an episode."""
+    prompts_per_step: Annotated[Count, Field(le=65536)] = 4
+    """Groups in each step, whatever the number of trainer processes."""
+    group_size: Annotated[Count, Field(ge=2, le=4096)] = 8
+    """Episodes for each prompt."""
+    prompt_length: Count = 512
+    """The most tokens in a prompt, with its template."""
+    response_length: Count = 256
+    """The most tokens in a response."""
+    temperature: Annotated[Positive, Field(ge=0.01)] = 1.0
+    """The sampling temperature. The trainer applies it too."""
+    top_p: Annotated[Positive, Field(le=1)] = 1.0
+    """Nucleus sampling. The trainer renormalises over the nucleus too."""
+    max_staleness: CountOrZero = 0
+    """How many steps sampling may run ahead of training."""
+
+
+class Lora(Section):
+    rank: Count = 16
+    """The adapter's rank."""
+    alpha: Positive = 32.0
+    """The adapter's output is scaled by `alpha / rank`."""
+    targets: Annotated[list[Text], Field(min_length=1), BeforeValidator(as_list)] | None = None
+    """Names of the linear layers to adapt. Unset: all but the output layer."""
+
+
+class Trainer(Section):
+    steps: Count = 100
+    """Steps in the whole run. Raise it to train a finished run further."""
+    learning_rate: NotNegative | None = None
+    """AdamW's peak rate. Unset: 1e-4 with LoRA, 1e-6 without."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls towards 0 after the warm-up."""
+    warmup_steps: CountOrZero = 0
+    """Steps over which the rate rises."""
+    weight_decay: NotNegative = 0.0
+    """AdamW's weight decay, for matrices only."""
+    max_grad_norm: Positive | None = 1.0
+    """The gradient is clipped to this norm. `null` never clips."""
+    lora: Lora | None = Lora()
+    """`null` trains all weights."""
+    mini_batch_prompts: Count | None = None
+    """Groups in each optimizer step. Unset: the whole batch."""
+    shuffle: bool = False
+    """Deal groups into mini-batches in a new seeded order for each epoch."""
+    micro_batch_tokens: Count | None = None
+    """Tokens in each forward pass. Unset: the longest prompt plus 512 on a CPU, 8,192 on a GPU."""
+    micro_batch_size: Count | None = None
+    """Episodes in each forward pass, in place of a token budget."""
+    gradient_checkpointing: bool = False
+    """Recompute activations, to save memory."""
+    processes: Annotated[Count, Field(le=256)] = 1
+    """Data-parallel ranks. With GPUs, each needs its own."""
+    checkpoint_every: Count = 10
+    """Steps between checkpoints. The last step and an interrupt save one too."""
+    keep_checkpoints: Count = 2
+    """Older ones are deleted."""
+    max_failed_share: Annotated[NotNegative, Field(le=1)] = 0.5
+    """The run stops when more than this share of recent episodes has no reward."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.micro_batch_size and self.micro_batch_tokens:
+            raise KeyProblem("micro_batch_size", "cannot be set together with micro_batch_tokens")
+        if self.shuffle and not self.mini_batch_prompts:
+            raise KeyProblem("shuffle", "would be ignored, because mini_batch_prompts is not set")
+        if self.learning_rate is None:
+            self.learning_rate = 1e-4 if self.lora else 1e-6
+        return self
+
+
+class Eval(Section):
+    every: Count | None = None
+    """Evaluate before training, at this interval, and at the end. Unset: never."""
+    samples: Annotated[Count, Field(le=4096)] = 1
+    """Episodes for each prompt: the k of pass@k."""
+    temperature: NotNegative | None = None
+    """Unset: greedy for one sample, else `rollout.temperature`."""
+    limit: Count | None = None
+    """Use only the first rows."""
+    pass_reward: float = 1.0
+    """An episode is correct if its reward is at least this."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.samples > 1 and self.temperature == 0:
+            raise KeyProblem("samples", "would all be the same, because temperature is 0")
+        return self
+
+
+class Engine(Section):
+    replicas: Annotated[Count, Field(le=256)] = 1
+    """Engine processes behind the gateway."""
+    max_requests: Count = 64
+    """Sequences that one engine samples at once."""
+    cache_mb: Count = 2048
+    """Requests wait while the KV cache would pass this size. A lone request always runs."""
+
+
+class Config(RewardSettings):
+    model: ModelName
+    """A causal language model: a hub name or a folder."""
+    model_revision: Text | None = None
+    """A hub branch, tag or commit. A run keeps the commit that it started with."""
+    chat_template: Text | None = None
+    """A Jinja template, a `.jinja` file, or `raw`. Unset: the model's own, or else `raw`."""
+    output_dir: FilePath
+    """The run's directory."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Fixes the order of prompts, the samples and the adapter's starting weights."""
+    dtype: Dtype = "auto"
+    """Precision of matrix products. `auto` is bfloat16 where the hardware has it, else float32."""
+    data: Data
+    rollout: Rollout = Rollout()
+    algorithm: Algorithm = Algorithm()
+    trainer: Trainer = Field(default_factory=Trainer)
+    eval: Eval = Eval()
+    engine: Engine = Engine()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rollout, trainer = self.rollout, self.trainer
+        if self.eval.every and not self.data.eval:
+            raise KeyProblem("eval.every", "needs rows in data.eval")
+        if rollout.prompts_per_step % (trainer.mini_batch_prompts or 1):
+            raise KeyProblem("trainer.mini_batch_prompts", "must divide rollout.prompts_per_step")
+        steps = min(trainer.checkpoint_every + rollout.max_staleness + 1, trainer.steps)
+        episodes = steps * rollout.prompts_per_step * rollout.group_size
+        if episodes * (rollout.prompt_length + rollout.response_length) > MAX_STORED_TOKENS:
+            raise KeyProblem(
+                "trainer.checkpoint_every",
+                f"Redis would hold {episodes:,} episodes, which at full length is past the limit "
+                f"of {MAX_STORED_TOKENS:,} tokens. Save more often, or use smaller steps",
+            )
+        return self

@@ -1,0 +1,101 @@
+"""What every part of the config has in common."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+from groupmesh.errors import suggest
+from groupmesh.text_files import WrittenFloat
+
+
+class KeyProblem(ValueError):
+    """A mistake in one key, named relative to the section whose check found it."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        if given is None:  # A heading with nothing under it.
+            return {}
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise KeyProblem(str(key), f"unknown key. {suggest(str(key), cls.model_fields)}")
+        return given
+
+
+def first_problem(error: ValidationError) -> tuple[str, str]:
+    """The dotted key and a plain description of the first thing that is wrong."""
+    detail = error.errors()[0]
+    parts = [str(part) for part in detail["loc"] if not str(part).startswith("<")]
+    cause = detail.get("ctx", {}).get("error")
+    if isinstance(cause, KeyProblem):
+        parts.append(cause.key)
+    if cause is not None:
+        problem = str(cause)
+    elif detail["type"] == "missing":
+        problem = "is required"
+    else:
+        wanted = "should hold keys and values" if detail["type"] == "model_type" else detail["msg"]
+        problem = f"{wanted.removeprefix('Input ')}, not {detail['input']!r:.80}"
+    return ".".join(parts), problem
+
+
+def check_name(key: str, name: str, known: Iterable[str]) -> None:
+    if name not in known:
+        raise KeyProblem(key, f"unknown name {name!r}. {suggest(name, known)}")
+
+
+def absolute(path: str, info: ValidationInfo) -> str:
+    """Relative paths are relative to the config file. A stored config has none."""
+    folder = (info.context or {}).get("folder", ".")
+    return os.path.abspath(Path(folder, os.path.expanduser(path)))
+
+
+def folder_or_hub_name(name: str, info: ValidationInfo) -> str:
+    path = absolute(name, info)
+    is_path = name.startswith((".", "/", "~")) or (info.context and os.path.isdir(path))
+    return path if is_path else name
+
+
+def _as_written(value: Any) -> Any:
+    if isinstance(value, WrittenFloat):
+        return value.text
+    return str(value) if type(value) is int else value
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_written)]
+FilePath = Annotated[Text, AfterValidator(absolute)]
+ModelName = Annotated[Text, AfterValidator(folder_or_hub_name)]
+Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_not_boolean)]
+CountOrZero = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_not_boolean)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
+NotNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]

@@ -1,0 +1,1 @@
+"""Datasets: reading the files that users have, and the copy that a run trains on."""

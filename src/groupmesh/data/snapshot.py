@@ -1,0 +1,84 @@
+"""A run's own copy of its rows, one JSON line each, so that the user's files are free to move."""
+
+import hashlib
+import itertools
+import json
+from array import array
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any, cast
+
+from groupmesh.data.rows import Row
+from groupmesh.errors import UserError
+from groupmesh.text_files import MAX_LINE_CHARACTERS
+
+
+def _as_text(value: Any) -> str:
+    """Parquet has dates and decimals, and JSON does not."""
+    if isinstance(value, bytes):
+        raise TypeError("binary columns are not supported")
+    return str(value)
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=_as_text)
+
+
+def encode_row(where: str, row: Row) -> bytes:
+    try:
+        line = _ENCODER.encode(row).encode() + b"\n"
+    except (TypeError, UnicodeEncodeError) as error:
+        raise UserError(f"{where}: {error}") from None
+    if len(line) > MAX_LINE_CHARACTERS:
+        raise UserError(f"{where}: larger than the limit of 16 MiB for a row")
+    return line
+
+
+def write_snapshot(path: Path, rows: Iterable[tuple[str, Row]]) -> str:
+    """Returns a SHA-256 of the rows, which does not depend on how their files were saved."""
+    digest = hashlib.sha256()
+    layouts = set()
+    with path.open("wb") as file:
+        for where, row in rows:
+            line = encode_row(where, row)
+            digest.update(line)
+            file.write(line)
+            layouts.add(frozenset(row.get("columns", ())))
+    if len(layouts) > 1:
+        # Scorers that were written for a table expect every column in every row.
+        empty = dict.fromkeys(sorted(frozenset().union(*layouts)))
+        rows_in_file = read_snapshot(path)
+        _rewrite(path, (row | {"columns": empty | row.get("columns", {})} for row in rows_in_file))
+    return digest.hexdigest()
+
+
+def drop_rows(path: Path, positions: Collection[int]) -> None:
+    _rewrite(path, (row for i, row in enumerate(read_snapshot(path)) if i not in positions))
+
+
+def _rewrite(path: Path, rows: Iterable[Row]) -> None:
+    draft = path.with_suffix(".draft")
+    with draft.open("wb") as file:
+        file.writelines(encode_row(f"row {row['id']}", row) for row in rows)
+    draft.replace(path)
+
+
+def read_snapshot(path: Path) -> Iterator[Row]:
+    with path.open("rb") as file:
+        yield from map(json.loads, file)
+
+
+class IndexedSnapshot:
+    """Rows by position, at eight bytes of memory each."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with path.open("rb") as file:
+            self._offsets = array("q", itertools.accumulate(map(len, file), initial=0))
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, position: int) -> Row:
+        with self._path.open("rb") as file:
+            file.seek(self._offsets[position])
+            return cast(Row, json.loads(file.readline()))

@@ -1,0 +1,1 @@
+"""A whole mesh on this machine, and the commands that run on one."""

@@ -1,0 +1,52 @@
+"""`groupmesh eval`: a mesh without queues scores the latest checkpoint, or the base model."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from groupmesh.config import Config
+from groupmesh.errors import UserError
+from groupmesh.evaluation import Evaluator
+from groupmesh.local.mesh import Mesh, scratch_folder
+from groupmesh.local.preflight import check_model, copy_rows, pin_model
+from groupmesh.local.progress import evaluation_line, progress_bar
+from groupmesh.runs.checkpoints import latest_checkpoint
+from groupmesh.runs.directory import RunDirectory
+from groupmesh.runs.resume import model_conflicts, refusal
+from groupmesh.v1.types_pb2 import PolicyVersion
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(config: Config) -> dict[str, Any]:
+    if not config.data.eval:
+        raise UserError("data.eval: is required, to have rows to evaluate on")
+    with scratch_folder() as scratch, Mesh(scratch, scratch / "logs", queues=False) as mesh:
+        rows = scratch / "eval.jsonl"
+        copy_rows(config.data.eval, config, rows)
+        policy = _latest_policy(config)
+        mesh.start_reward(config)
+        mesh.wait_for("reward")
+        check_model(config, {rows: config.data.eval})
+        log.info("Evaluating %s", f"step {policy.step}" if policy.uri else "the base model")
+        mesh.start_sampling(config)
+        evaluator = Evaluator(config, rows, mesh.address["agent_loop"], mesh.address["reward"])
+        with progress_bar() as bar:
+            task = bar.add_task("evaluating", total=None)
+            work = evaluator.evaluate(policy, lambda n, of: bar.update(task, completed=n, total=of))
+            result = mesh.supervisor.watch(work)
+    log.info("%s", evaluation_line(result))
+    return result
+
+
+def _latest_policy(config: Config) -> PolicyVersion:
+    directory = RunDirectory(Path(config.output_dir))
+    if (checkpoint := latest_checkpoint(directory.checkpoints)) is None:
+        return PolicyVersion()
+    trained = directory.read().config
+    if config.model_revision:
+        pin_model(config)
+    config.model_revision = config.model_revision or trained.model_revision
+    if changes := model_conflicts(trained, config):
+        raise refusal(directory.root, changes)
+    return checkpoint.policy

@@ -1,0 +1,106 @@
+"""Checks of the data and the model that come before any weights load."""
+
+import itertools
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from groupmesh.config import Config
+from groupmesh.config.schema import HubDataset
+from groupmesh.data.rows import Row, read_rows
+from groupmesh.data.snapshot import drop_rows, read_snapshot, write_snapshot
+from groupmesh.errors import UserError
+from groupmesh.models.chat import ChatFormat, keep_torch_out
+from groupmesh.models.files import locate_model, pinned_revision
+
+log = logging.getLogger(__name__)
+Sources = Sequence[str | HubDataset]
+_BATCH_ROWS = 1024
+
+
+def copy_rows(sources: Sources, config: Config, destination: Path) -> str:
+    """Returns their digest."""
+
+    def scorable() -> Iterator[tuple[str, Row]]:
+        for where, row in read_rows(sources, config.data):
+            source = row.get("data_source", "")
+            terms = [term for term in config.reward if term.applies_to(source)]
+            if not terms:
+                raise UserError(f"{where}: no term of `reward` covers the data_source {source!r}")
+            if row["ground_truth"] is None and (
+                needy := [t for t in terms if t.needs_ground_truth]
+            ):
+                raise UserError(
+                    f"{where}: no answer, which the reward {needy[0].name!r} needs. "
+                    "Put it in `answer`, or name its column in data.answer_key"
+                )
+            yield where, row
+
+    return write_snapshot(destination, scorable())
+
+
+def pin_model(config: Config) -> Path:
+    """Fetches all but the weights, and puts the hub's commit in the config."""
+    folder = locate_model(config.model, config.model_revision, weights=False)
+    config.model_revision = pinned_revision(config.model, folder)
+    return folder
+
+
+def check_model(config: Config, snapshots: Mapping[Path, Sources]) -> None:
+    """Checks that the prompts fit, and then fetches the weights."""
+    keep_torch_out()
+    folder = pin_model(config)
+    chat = ChatFormat(folder, config.chat_template)
+    if chat.raw and not config.chat_template:
+        log.warning("%s has no chat template, so prompts are used as raw text", config.model)
+    settings = json.loads((folder / "config.json").read_bytes())
+    context = settings.get("max_position_embeddings") or settings.get("n_positions")
+    limit, reason = config.rollout.prompt_length, "rollout.prompt_length"
+    if context and context <= limit:
+        limit, reason = context - 1, "the model's context"
+    for snapshot, sources in snapshots.items():
+        overlong, total = _overlong(snapshot, chat, limit)
+        if not overlong:
+            continue
+        places = (where for where, _ in read_rows(sources, config.data))
+        named = (f"{where} ({overlong[i]})" for i, where in enumerate(places) if i in overlong)
+        report = (
+            f"{len(overlong)} of {total} prompts have more tokens than {reason} allows ({limit}): "
+            + "; ".join(itertools.islice(named, min(len(overlong), 3)))
+        )
+        if config.data.overlong == "error" or len(overlong) == total:
+            raise UserError(f"{report}. Raise the limit, or set data.overlong to skip")
+        log.warning("%s. They are skipped", report)
+        drop_rows(snapshot, overlong)
+    locate_model(config.model, config.model_revision)
+
+
+def _overlong(snapshot: Path, chat: ChatFormat, limit: int) -> tuple[dict[int, int], int]:
+    """Their lengths by position, and the number of rows.
+
+    A token is at least a byte, so most rows are known to fit without being tokenized.
+    """
+    overhead: dict[tuple[str, ...], int] = {}
+    total = 0
+
+    def doubtful() -> Iterator[tuple[int, Row]]:
+        nonlocal total
+        for total, row in enumerate(read_snapshot(snapshot), 1):
+            messages = row["messages"]
+            roles = tuple(message["role"] for message in messages)
+            if roles not in overhead:
+                try:
+                    overhead[roles] = len(chat.encode([{"role": r, "content": "."} for r in roles]))
+                except UserError as error:
+                    raise UserError(f"row {row['id']}, with roles {roles}: {error}") from None
+            size = sum(len(message["content"].encode()) for message in messages)
+            if size + overhead[roles] > limit or any(len(message) > 2 for message in messages):
+                yield total - 1, row
+
+    overlong, rows = {}, doubtful()
+    while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+        encoded = chat.encode_many([row["messages"] for _, row in batch])
+        lengths = zip((position for position, _ in batch), map(len, encoded), strict=True)
+        overlong.update({position: length for position, length in lengths if length > limit})
+    return overlong, total

@@ -1,0 +1,50 @@
+"""Finds a model's files, downloading them once if it is on the Hugging Face hub."""
+
+import os
+from contextlib import nullcontext
+from pathlib import Path
+
+from groupmesh.errors import UserError, describe
+
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+
+
+def locate_model(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
+    """The folder that holds the model. What is cached works without a network."""
+    folder = Path(model) if os.path.isabs(model) else _download(model, revision, weights)
+    if not (folder / "config.json").is_file():
+        raise UserError(f"model: {model} is not a folder with a config.json")
+    if weights and not (any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))):
+        raise UserError(f"model: {model} has no .safetensors or .bin weights")
+    return folder
+
+
+def pinned_revision(model: str, folder: Path) -> str | None:
+    """The hub's cache names a snapshot's folder for its commit."""
+    return None if os.path.isabs(model) else folder.name
+
+
+def _download(model: str, revision: str | None, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    def fetch(*patterns: str, quiet: bool) -> Path:
+        with disable_progress_bars() if quiet else nullcontext():
+            return Path(
+                snapshot_download(
+                    model, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
+                )
+            )
+
+    try:
+        folder = fetch(*_SMALL_FILES, quiet=True)
+        for pattern in ("*.safetensors", "pytorch_model*.bin") if weights else ():
+            fetch(pattern, quiet=any(folder.glob(pattern)))
+            if any(folder.glob(pattern)):
+                break
+    except Exception as error:
+        reason = describe(error).splitlines()[0]
+        raise UserError(
+            f"model: {model} is not a folder, and cannot be fetched from the hub ({reason})"
+        ) from None
+    return folder

@@ -1,0 +1,51 @@
+"""Loads a causal model onto the hardware that is here."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from groupmesh.errors import UserError, describe
+
+_PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3")
+# These change every position's rotation once a sequence passes some length.
+_LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
+
+
+def pick_device(index: int = 0) -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", index % torch.cuda.device_count())
+    return torch.device("cpu")
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    """Emulated bfloat16 is slower than float32, so `auto` asks for the instructions themselves."""
+    if name != "auto":
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.half}[name]
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        capabilities = torch.cpu.get_capabilities()
+        native = any(capabilities.get(flag) for flag in ("avx512_bf16", "amx_bf16"))
+    return torch.bfloat16 if native else torch.float32
+
+
+def load_model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
+    """In eval mode: dropout would make the trainer's logprobs differ from the sampler's."""
+    try:
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    except Exception as error:
+        reason = describe(error).splitlines()[0]
+        raise UserError(f"model: {folder} does not load as a causal model: {reason}") from error
+    return model.to(device).eval()
+
+
+def is_plain_decoder(config: Any) -> bool:
+    """Whether the tuned paths compute this model: Llama's layout with full attention."""
+    if config.model_type not in _PLAIN_DECODERS or config.hidden_act != "silu":
+        return False
+    layer_types = getattr(config, "layer_types", None)
+    window = getattr(config, "sliding_window", None)
+    slides = "sliding_attention" in layer_types if layer_types else window is not None
+    return not slides and config.rope_parameters["rope_type"] not in _LENGTH_DEPENDENT_ROPE

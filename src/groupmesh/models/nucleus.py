@@ -1,0 +1,25 @@
+"""Top-p truncation. The engine and the trainer share it, so that their logprobs agree."""
+
+import torch
+from torch import Tensor
+
+# Most nuclei fit in this many tokens, which saves sorting the vocabulary.
+_LIKELY_SIZE = 512
+
+
+@torch.no_grad()
+def outside_nucleus(logits: Tensor, top_p: Tensor | float) -> Tensor:
+    """True for the tokens that top-p leaves out. Ties at the edge stay in."""
+    probabilities = logits.softmax(-1)
+    mass = torch.as_tensor(top_p, device=logits.device).expand(len(logits))[:, None]
+    top = probabilities.topk(min(_LIKELY_SIZE, logits.shape[-1])).values
+    floor = _floor(top, mass)
+    wide = top.sum(-1) < mass[:, 0]
+    if wide.any():
+        floor[wide] = _floor(probabilities[wide].sort(descending=True).values, mass[wide])
+    return probabilities < floor
+
+
+def _floor(descending: Tensor, mass: Tensor) -> Tensor:
+    last = (descending.cumsum(-1) < mass).sum(-1, keepdim=True)
+    return descending.gather(-1, last.clamp(max=descending.shape[-1] - 1))

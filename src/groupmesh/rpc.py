@@ -1,0 +1,89 @@
+"""gRPC settings and habits that every process shares."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar
+
+import grpc
+
+from groupmesh.errors import describe
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+MAX_MESSAGE_BYTES = 256 * 2**20
+MESSAGE_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+]
+_CHANNEL_OPTIONS = [
+    *MESSAGE_OPTIONS,
+    # The default back-off grows to two minutes, which would outlast most outages.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    # A proxy that is set for model downloads must not catch traffic inside the mesh.
+    ("grpc.enable_http_proxy", 0),
+]
+
+
+def connect(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+
+
+async def outlast_outage(call: Callable[[], Awaitable[T]]) -> T:
+    """Repeats an idempotent call for as long as its server is unavailable."""
+    delay = 0.05
+    while True:
+        try:
+            return await call()
+        except grpc.aio.AioRpcError as error:
+            if error.code() != grpc.StatusCode.UNAVAILABLE:
+                raise
+            if delay == 0.05:
+                log.debug("waiting for a service: %s", error.details())
+        await asyncio.sleep(delay)
+        delay = min(2 * delay, 0.5)
+
+
+async def call(method: Callable[..., Any], request: object, **options: Any) -> Any:
+    """A unary call that waits out an outage."""
+    return await outlast_outage(lambda: method(request, **options))
+
+
+async def collect(method: Callable[..., Any], request: object, **options: Any) -> list[Any]:
+    """Every response of a streaming call. A stream that breaks starts again from nothing."""
+
+    async def attempt() -> list[Any]:
+        stream = method(request, **options)
+        try:
+            return [response async for response in stream]
+        finally:
+            stream.cancel()
+
+    return await outlast_outage(attempt)
+
+
+async def gather(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like asyncio.gather, but the first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(item) for item in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def reason_for(error: Exception) -> str:
+    if isinstance(error, grpc.aio.AioRpcError):
+        return error.details() or error.code().name
+    return describe(error)
+
+
+def trace_metadata(traceparent: str) -> tuple[tuple[str, str], ...]:
+    return (("traceparent", traceparent),) if traceparent else ()
+
+
+def incoming_traceparent(context: grpc.aio.ServicerContext[Any, Any]) -> str:
+    values = (value for key, value in context.invocation_metadata() or () if key == "traceparent")
+    return str(next(values, ""))

@@ -1,0 +1,73 @@
+"""Commits, finds and prunes checkpoints. What is in them is the trainer's business."""
+
+import logging
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from groupmesh.runs.policies import read_policy
+from groupmesh.runs.storage import fsync, read_manifest, sha256, write_manifest
+from groupmesh.v1.types_pb2 import PolicyVersion
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    step: int
+    state: dict[str, Any]
+
+    @property
+    def policy(self) -> PolicyVersion:
+        return read_policy(self.folder / "weights")
+
+
+def versioned(parent: Path, step: int, attempt: str) -> Path:
+    """A step alone is ambiguous after a rollback, so folders carry the attempt too."""
+    return parent / f"{step}-{attempt}"
+
+
+def versions(parent: Path) -> list[tuple[int, Path]]:
+    """Such folders and their steps, newest first."""
+    found = (re.fullmatch(r"([0-9]+)-[0-9a-f]+", path.name) for path in parent.glob("*"))
+    return sorted(((int(m[1]), parent / m[0]) for m in found if m), reverse=True)
+
+
+def commit_checkpoint(folder: Path, step: int, state: dict[str, Any]) -> None:
+    """Renaming the manifest into place is the commit."""
+    files = {}
+    for path in sorted(folder.rglob("*")):
+        fsync(path)
+        if path.is_file():
+            files[path.relative_to(folder).as_posix()] = sha256(path)
+    write_manifest(folder / "manifest.json", {"step": step, "state": state, "files": files})
+    fsync(folder.parent)
+
+
+def latest_checkpoint(parent: Path) -> Checkpoint | None:
+    """The highest that is committed and undamaged."""
+    for step, folder in versions(parent):
+        if not (folder / "manifest.json").exists():
+            continue
+        try:
+            manifest = read_manifest(folder / "manifest.json")
+            for name, digest in manifest["files"].items():
+                if sha256(folder / name) != digest:
+                    raise ValueError(f"{name} does not match its digest")
+            return Checkpoint(folder, step, manifest["state"])
+        except (OSError, ValueError, KeyError) as error:
+            log.warning("skipping the damaged checkpoint %s: %s", folder, error)
+    return None
+
+
+def prune_checkpoints(newest: Path, step: int, keep: int) -> None:
+    """Keeps `newest` and the committed ones just before it."""
+    others = [(s, folder) for s, folder in versions(newest.parent) if folder != newest]
+    kept = [f for s, f in others if s < step and (f / "manifest.json").exists()][: keep - 1]
+    for other_step, folder in others:
+        if other_step <= step and folder not in kept:
+            (folder / "manifest.json").unlink(missing_ok=True)
+            shutil.rmtree(folder)

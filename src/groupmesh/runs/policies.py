@@ -1,0 +1,36 @@
+"""A folder of immutable weights, and the manifest that makes it a policy version."""
+
+from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+from google.protobuf import json_format
+
+from groupmesh.errors import GroupmeshError
+from groupmesh.runs.storage import read_manifest, sha256, write_manifest
+from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA, PolicyVersion, WeightsKind
+
+
+def weights_file(folder: Path, kind: WeightsKind.ValueType) -> Path:
+    name = "adapter_model" if kind == WEIGHTS_KIND_LORA else "model"
+    return folder / f"{name}.safetensors"
+
+
+def seal_policy(folder: Path, policy: PolicyVersion) -> PolicyVersion:
+    """Writes the manifest, which comes last. It holds no path, so that a run can be moved."""
+    described = json_format.MessageToDict(policy, preserving_proto_field_name=True)
+    described["digest"] = sha256(weights_file(folder, policy.kind))
+    write_manifest(folder / "manifest.json", {"policy": described})
+    return read_policy(folder)
+
+
+def read_policy(folder: Path) -> PolicyVersion:
+    described = read_manifest(folder / "manifest.json")["policy"]
+    return json_format.ParseDict(described | {"uri": folder.resolve().as_uri()}, PolicyVersion())
+
+
+def policy_folder(policy: PolicyVersion) -> Path:
+    parts = urlparse(policy.uri)
+    if parts.scheme != "file":
+        raise GroupmeshError(f"weights at {policy.uri}: only file:// is supported")
+    return Path(url2pathname(parts.path))

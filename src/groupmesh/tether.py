@@ -1,0 +1,68 @@
+"""Starts a program that dies when its parent does, even if that is by SIGKILL.
+
+Run as a script, this ties itself to its parent and then becomes the program. It imports only
+the standard library, to start in milliseconds.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import time
+
+_PR_SET_PDEATHSIG = 1
+_PARENT_VARIABLE = "GROUPMESH_TETHERED_PID"
+
+
+def tethered(*command: str) -> list[str]:
+    """Start it from the main thread, because Linux ties a child to the thread that made it."""
+    return [sys.executable, "-I", "-S", __file__, str(os.getpid()), *command]
+
+
+def tethered_by_launcher(*command: str) -> list[str]:
+    """The same, for a command that a tethered launcher such as torchrun will start."""
+    return [sys.executable, "-I", "-S", __file__, "launcher", *command]
+
+
+def python_module(name: str, *arguments: str) -> list[str]:
+    """-P keeps the user's files in the working directory from shadowing installed modules."""
+    return [sys.executable, "-P", "-m", name, *arguments]
+
+
+def kill_group(pid: int) -> None:
+    """Ends a child that leads its own session, and whatever it started there."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _watch(parent: int) -> None:
+    """Where the kernel will not send a signal, a forked process looks five times a second."""
+    program = os.getpid()
+    if os.fork():
+        return
+    os.closerange(0, 256)
+    try:
+        while os.getppid() == program:
+            os.kill(parent, 0)
+            time.sleep(0.2)
+    except ProcessLookupError:
+        os.kill(program, signal.SIGKILL)
+    finally:
+        os._exit(0)
+
+
+def main(arguments: list[str], platform: str = sys.platform) -> None:
+    parent = int(os.environ[_PARENT_VARIABLE] if arguments[0] == "launcher" else arguments[0])
+    if platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    else:
+        _watch(parent)
+    if os.getppid() != parent:
+        sys.exit("the parent process has ended")
+    os.environ[_PARENT_VARIABLE] = str(os.getpid())
+    os.execvp(arguments[1], arguments[1:])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Stubs generated from proto/groupmesh/v1 by `make proto`."""

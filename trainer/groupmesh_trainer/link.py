@@ -1,0 +1,58 @@
+"""Rank 0's calls to the coordinator, as plain blocking methods."""
+
+import asyncio
+import secrets
+from collections.abc import Coroutine, Mapping
+from typing import Any, TypeVar
+
+import grpc
+
+from groupmesh import rpc
+from groupmesh.v1 import training_pb2 as pb
+from groupmesh.v1.training_pb2_grpc import TrainingServiceStub
+from groupmesh.v1.types_pb2 import Group, PolicyVersion
+
+T = TypeVar("T")
+
+
+class Fenced(Exception):
+    """Another trainer has attached, or the run has ended."""
+
+
+class Link:
+    def __init__(self, coordinator: str, run: str) -> None:
+        self.run = run
+        self.attempt = secrets.token_hex(4)
+        self._token = secrets.token_hex(16)
+        self._attached = False
+        self.loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self.loop)
+        self._stub = TrainingServiceStub(rpc.connect(coordinator))
+
+    def attach(self) -> None:
+        self._wait(rpc.call(self._stub.Attach, pb.AttachRequest(run=self.run, token=self._token)))
+        self._attached = True
+
+    def sync(self, policy: PolicyVersion, checkpoint: int, metrics: Mapping[str, float]) -> None:
+        request = pb.SyncRequest(
+            run=self.run, token=self._token, policy=policy, checkpoint_step=checkpoint
+        )
+        request.metrics.update(metrics)
+        self._wait(rpc.call(self._stub.Sync, request))
+
+    def read(self, step: int, wait_seconds: float) -> list[Group]:
+        request = pb.ReadBatchRequest(run=self.run, step=step, wait_seconds=wait_seconds)
+        return [reply.group for reply in self._wait(rpc.collect(self._stub.ReadBatch, request))]
+
+    def finish(self, error: str = "", user_error: bool = False) -> None:
+        token = self._token if self._attached else ""
+        request = pb.FinishRunRequest(run=self.run, error=error, user_error=user_error, token=token)
+        self._wait(rpc.call(self._stub.FinishRun, request))
+
+    def _wait(self, call: Coroutine[Any, Any, T]) -> T:
+        try:
+            return self.loop.run_until_complete(call)
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.ABORTED:
+                raise Fenced(error.details()) from None
+            raise

@@ -1,0 +1,134 @@
+"""The model being trained: its adapter or master weights, its reference, and its files."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from groupmesh.config import Config
+from groupmesh.config.schema import Lora
+from groupmesh.errors import UserError, suggest
+from groupmesh.models.files import locate_model
+from groupmesh.models.loading import is_plain_decoder, load_model, pick_dtype
+from groupmesh.runs.policies import seal_policy, weights_file
+from groupmesh.v1.types_pb2 import WEIGHTS_KIND_FULL, WEIGHTS_KIND_LORA, PolicyVersion
+from groupmesh_trainer.episodes import Episode
+from groupmesh_trainer.log_probs import Distribution, sampled_log_probs
+from groupmesh_trainer.packing import PACKED_ATTENTION
+
+
+class Policy:
+    """Whatever is trained is kept in float32, because bfloat16 rounds small updates away."""
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.device = device
+        self.dtype = pick_dtype(config.dtype, device)
+        self._revision = config.model_revision
+        self._distribution = Distribution(
+            config.rollout.temperature, config.rollout.top_p, config.algorithm.entropy_coef > 0
+        )
+        folder, lora = locate_model(config.model, config.model_revision), config.trainer.lora
+        self.model = self._load(folder, self.dtype if lora else torch.float32)
+        self.packed = is_plain_decoder(self.model.config)
+        if config.trainer.gradient_checkpointing:
+            _recompute_activations(self.model)
+        torch.manual_seed(config.seed)
+        self._adapted = _add_adapter(self.model, lora) if lora else None
+        self._frozen = None
+        if config.algorithm.kl_coef and not lora:
+            self._frozen = self._load(folder, torch.float32)
+        self.parameters: dict[str, Tensor] = {
+            name.replace(".default.", "."): parameter  # As PEFT names them in its files.
+            for name, parameter in (self._adapted or self.model).named_parameters()
+            if parameter.requires_grad
+        }
+
+    def log_probs(
+        self, episodes: Sequence[Episode], *, reference: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Flat logprobs and entropies. The reference is the base model."""
+        branches = [branch for episode in episodes for branch in episode.branches]
+        model = self._frozen if reference and self._frozen else self.model
+        with ExitStack() as stack:
+            if self.dtype != torch.float32:
+                stack.enter_context(torch.autocast(self.device.type, self.dtype))
+            if reference and self._adapted:
+                stack.enter_context(self._adapted.disable_adapter())
+            return sampled_log_probs(model, branches, self._distribution, self.packed)
+
+    def save(self, folder: Path, version: PolicyVersion, *, exact: bool) -> PolicyVersion:
+        """Unless `exact`, full weights are rounded to the precision that engines use."""
+        folder.mkdir(parents=True)
+        kind = WEIGHTS_KIND_LORA if self._adapted else WEIGHTS_KIND_FULL
+        dtype = torch.float32 if exact or self._adapted else self.dtype
+        tensors = {name: p.detach().to("cpu", dtype) for name, p in self.parameters.items()}
+        safetensors.torch.save_file(tensors, weights_file(folder, kind), {"format": "pt"})
+        if self._adapted:
+            self._adapted.peft_config["default"].save_pretrained(folder)
+        described = PolicyVersion(kind=kind, base_revision=self._revision or "")
+        described.MergeFrom(version)
+        return seal_policy(folder, described)
+
+    @torch.no_grad()
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        for name, parameter in self.parameters.items():
+            parameter.copy_(tensors[name])
+
+    def _load(self, folder: Path, dtype: torch.dtype) -> Any:
+        model = load_model(folder, dtype, self.device)
+        if is_plain_decoder(model.config):
+            model.set_attn_implementation(PACKED_ATTENTION)
+        return model
+
+
+def _add_adapter(model: Any, lora: Lora) -> Any:
+    from peft import LoraConfig, get_peft_model
+    from peft.tuners.lora import LoraLayer
+
+    head = model.get_output_embeddings()
+    linear = {
+        name: module
+        for name, module in model.named_modules()
+        if type(module) in (torch.nn.Linear, Conv1D) and module is not head
+    }
+    kinds = {name.rpartition(".")[2] for name in linear}
+    for target in lora.targets or ():
+        if target not in kinds:
+            raise UserError(
+                f"trainer.lora.targets: no layer is {target!r}. {suggest(target, kinds)}"
+            )
+    settings = LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=[n for n in linear if n.rpartition(".")[2] in (lora.targets or kinds)],
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
+    )
+    try:
+        adapted = get_peft_model(model, settings)
+    except ValueError as error:
+        raise UserError(
+            f"trainer.lora: {error} Name other layers in trainer.lora.targets, or set lora to null"
+        ) from None
+    for module in adapted.modules():
+        if isinstance(module, LoraLayer):
+            module.cast_input_dtype_enabled = False  # Autocast would only cast it back.
+    return adapted
+
+
+def _recompute_activations(model: Any) -> None:
+    """Layers recompute only in training mode, so they alone enter it, with no dropout."""
+    if not model.supports_gradient_checkpointing:
+        raise UserError("trainer.gradient_checkpointing: this model does not support it")
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.training = True
+            for name, value in list(vars(module).items()):
+                if "dropout" in name and isinstance(value, float):
+                    setattr(module, name, 0.0)

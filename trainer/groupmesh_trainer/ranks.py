@@ -1,0 +1,57 @@
+"""The few things that ranks do together. A single rank needs no process group."""
+
+import json
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+
+    def join(self, meeting_file: Path) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        if self.count > 1:
+            distributed.init_process_group(
+                "nccl" if self.device.type == "cuda" else "gloo",
+                init_method=f"file://{meeting_file}",
+                rank=self.rank,
+                world_size=self.count,
+                timeout=timedelta(minutes=30),
+            )
+
+    def leave(self) -> None:
+        if self.count > 1:
+            distributed.destroy_process_group()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        if self.count > 1:
+            distributed.all_reduce(tensor)
+        return tensor
+
+    def share(self, content: bytes, source: int = 0) -> bytes:
+        """What the source rank passed."""
+        if self.count == 1:
+            return content
+        size = torch.tensor(len(content), device=self.device)
+        distributed.broadcast(size, source)
+        if not size:
+            return b""
+        buffer = bytearray(content if self.rank == source else int(size))
+        tensor = torch.frombuffer(buffer, dtype=torch.uint8).to(self.device)
+        distributed.broadcast(tensor, source)
+        return tensor.cpu().numpy().tobytes()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's JSON value."""
+        content = json.dumps(value).encode()
+        return [json.loads(self.share(content, source)) for source in range(self.count)]

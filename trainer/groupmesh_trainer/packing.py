@@ -38,7 +38,7 @@ class _Block:
             real=(query < length).flatten().nonzero()[:, 0],
         )
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, *, scale: float) -> Tensor:
         """From and to [tokens, heads, width]."""
 
         def gather(states: Tensor, places: Tensor) -> Tensor:
@@ -107,10 +107,12 @@ def _packed_attention(
     pack: Pack,
     **unused: Any,
 ) -> tuple[Tensor, None]:
-    query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
-    return torch.cat([block.attend(query, key, value, scaling) for block in pack.blocks])[
-        None
-    ], None
+    # On a CPU, attention's backward pass is several times slower in bfloat16 than in float32.
+    dtype = torch.float32 if value.is_cpu else value.dtype
+    states = [x[0].transpose(0, 1).to(dtype) for x in (query, key, value)]
+    with torch.autocast(value.device.type, enabled=False):
+        output = torch.cat([block.attend(*states, scale=scaling) for block in pack.blocks])
+    return output[None].to(value.dtype), None
 
 
 AttentionInterface.register(PACKED_ATTENTION, _packed_attention)

@@ -87,16 +87,35 @@ class Policy:
         return model
 
 
+def _adaptable_layers(model: Any) -> dict[str, torch.nn.Module]:
+    """Linear layers that the model really calls.
+
+    Where it reads a layer's matrix directly, as state-space models do, the trainer would miss an
+    adapter that the engine merges.
+    """
+    # PEFT refuses a state-space layer's output projection.
+    refused = [getattr(m, "out_proj", None) for m in model.modules() if hasattr(m, "conv1d")]
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if type(module) in (torch.nn.Linear, Conv1D)
+        and module not in (model.get_output_embeddings(), *refused)
+    }
+    if is_plain_decoder(model.config):
+        return layers
+    called: set[torch.nn.Module] = set()
+    with ExitStack() as hooks, torch.no_grad():
+        for module in layers.values():
+            hooks.enter_context(module.register_forward_pre_hook(lambda m, _: called.add(m)))
+        model(input_ids=torch.arange(8, device=model.device)[None], use_cache=False)
+    return {name: module for name, module in layers.items() if module in called}
+
+
 def _add_adapter(model: Any, lora: Lora) -> Any:
     from peft import LoraConfig, get_peft_model
     from peft.tuners.lora import LoraLayer
 
-    head = model.get_output_embeddings()
-    linear = {
-        name: module
-        for name, module in model.named_modules()
-        if type(module) in (torch.nn.Linear, Conv1D) and module is not head
-    }
+    linear = _adaptable_layers(model)
     kinds = {name.rpartition(".")[2] for name in linear}
     for target in lora.targets or ():
         if target not in kinds:

@@ -19,11 +19,13 @@ def questions() -> list[dict[str, str]]:
     return [{"prompt": f"What is {a} {op} {b}?", "answer": str(c)} for a, op, b, c in problems]
 
 
+def write_task(folder: Path) -> None:
+    rows = questions()
+    for name, part in (("test.jsonl", rows[:_HELD_OUT]), ("train.jsonl", rows[_HELD_OUT:])):
+        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in part))
+
+
 def demo_config(data_folder: Path, overrides: Sequence[str]) -> Config:
-    """Writes the task's files into `data_folder`."""
-    rows, files = questions(), []
-    for key, part in (("eval", rows[:_HELD_OUT]), ("train", rows[_HELD_OUT:])):
-        path = data_folder / f"{key}.jsonl"
-        path.write_text("".join(json.dumps(row) + "\n" for row in part))
-        files.append(f"data.{key}={path}")
+    write_task(data_folder)
+    files = [f"data.train={data_folder}/train.jsonl", f"data.eval={data_folder}/test.jsonl"]
     return load_config(Path(__file__).with_name("config.yaml"), [*files, *overrides], Path.cwd())

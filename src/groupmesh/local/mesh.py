@@ -14,6 +14,13 @@ from groupmesh.local.supervisor import Supervisor
 from groupmesh.tether import python_module
 
 _ROLES = ("redis", "coordinator", "gateway", "agent_loop", "reward")
+# By default glibc hands each freed tensor back to the kernel, and faults the next one in page by
+# page. These keep the memory for reuse.
+_KEEP_MEMORY = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+}
 
 
 @contextmanager
@@ -68,7 +75,7 @@ class Mesh:
                 f"--config={path}",
                 f"--device={device}",
             )
-            self.supervisor.start(name, command, self._threads(config, replicas))
+            self.supervisor.start(name, command, self._torch_environment(config, replicas))
         addresses = [self.address[name] for name in engines]
         self.supervisor.start("gateway", self._service("gateway", "--engines", *addresses))
         arguments = self._worker_arguments("agent_loop", config)
@@ -90,10 +97,10 @@ class Mesh:
         )
         loopback = "lo" if os.uname().sysname == "Linux" else "lo0"
         environment = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-        threads = self._threads(config, config.trainer.processes)
-        self.supervisor.start("trainer", command, environment | threads)
+        environment |= self._torch_environment(config, config.trainer.processes)
+        self.supervisor.start("trainer", command, environment)
 
-    def _threads(self, config: Config, processes: int) -> dict[str, str]:
+    def _torch_environment(self, config: Config, processes: int) -> dict[str, str]:
         """Engines and ranks take turns with every core, unless sampling runs ahead. Torch slows
         several times over when its threads have to share cores."""
         has_affinity = hasattr(os, "sched_getaffinity")
@@ -101,7 +108,8 @@ class Mesh:
         if self._queues and config.rollout.max_staleness:
             cores //= 2
         threads = str(max(cores // processes, 1))
-        return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", threads)}
+        defaults = {"OMP_NUM_THREADS": threads, **_KEEP_MEMORY}
+        return {name: os.environ.get(name, value) for name, value in defaults.items()}
 
     def _service(self, role: str, *arguments: str) -> list[str]:
         listen = f"--listen={self.address[role]}"

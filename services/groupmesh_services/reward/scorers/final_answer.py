@@ -13,15 +13,15 @@ _TAG = re.compile(r"<answer>([^<]{0,1000})</answer>")
 _IS = r"[*_ ]{0,4}(?:(?:is|would be|will be|should be)\b[*_ ]{0,4}:?|[:=])"
 # A heading such as "#### Step 1" is no answer.
 _FINAL = re.compile(
-    rf"####(?![ #]{{0,8}}(?:[a-z]{{2,}}[ :]|\d+[.)] +[a-z]))|final answer{_IS}", re.IGNORECASE
+    rf"####(?![ #]{{0,8}}(?:[a-z]{{2,}}(?:[ :]|\n+\S)|\d+[.)] +[a-z]))|final answer{_IS}", re.I
 )
 _STATED = re.compile(rf"\banswer{_IS}|^A:", re.IGNORECASE | re.MULTILINE)
 _CORRECTION = re.compile(r"\b(?:correct\w*|actually|wait|instead|rather|mistake|final|no)\b", re.I)
 _FILLER = r"(?:or|and|maybe|perhaps|possibly|alternatively|else|even|it|is|could|might|be)\b"
-_JOINS = re.compile(rf"(?:[\s,;|$*()]|\\[()\[\],;]|\\q?quad|\\text|[{{}}]|{_FILLER})*", re.I)
+_JOINS = re.compile(rf"(?:[\s,;|$()]|\*\*|\\[()\[\],;]|\\q?quad|\\text|[{{}}]|{_FILLER})*", re.I)
 _OR = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively)\b", re.IGNORECASE)
 _MATH_SPAN = re.compile(r"\$\$?([^$]+)\$|\\[(\[](.+?)\\[)\]]", re.DOTALL)
-_OPERATOR_BEFORE = re.compile(r"[\d)] *(?:[-+*/x^]|\\times|\\cdot|\\div) *\Z")
+_NO_RESULT_BEFORE = re.compile(r"[\d)] *(?:[-+*/x^]|\\times|\\cdot|\\div) *\Z|\bnot +\Z")
 _OPERATOR_AFTER = re.compile(r" *(?:[+*^=]|[-/x] *(?:[\d($]|\Z)|\\times|\\cdot|\\div)|[a-z\\({!]")
 _WORDS = re.compile(r"(?<![\\\w])[^\W\d_]{2,} ")
 
@@ -40,6 +40,9 @@ def final_answer(response: str) -> str | None:
 
 
 def _is_prose(text: str) -> bool:
+    """Or a bare sum, which may only repeat the question and must not be worked out for it."""
+    if re.fullmatch(r"[-+*/\d\s.()?]+", tidy(text)):
+        return True
     return "\n" in text or len(text) > 200 or bool(_WORDS.search(text))
 
 
@@ -72,10 +75,16 @@ def _offers_choice(gap: str) -> bool:
     return bool(_JOINS.fullmatch(gap) or _OR.search(gap))
 
 
+def _lists(gap: str) -> bool:
+    """Whether two numbers with this between them are items of a list. "7 is 50" is none."""
+    return bool(_JOINS.fullmatch(gap) and (_OR.search(gap) or not re.search(r"\b(is|be)\b", gap)))
+
+
 def _with_alternatives(answers: list[str], rest: str) -> str:
     """Adds a number that follows as "or 12". Repeats of one value count once."""
     if (other := NUMBER.search(rest)) and _OR.search(gap := rest[: other.start()]):
-        answers = [*answers, other[0]] if _JOINS.fullmatch(gap) else answers
+        without_unit = re.sub(r"\A \w+ (?=or\b)", " ", gap)
+        answers = [*answers, other[0]] if _lists(without_unit) else answers
     distinct = {as_fraction(answer) or answer.strip(): answer for answer in answers}
     return ", ".join(distinct.values())
 
@@ -108,7 +117,7 @@ def _in_line(line: str) -> str | None:
     if first := QUANTITY.match(line):
         rest = line[first.end() :]
         following = NUMBER.search(rest)
-        if following and _JOINS.fullmatch(rest[: following.start()]) and "(" not in rest:
+        if following and _lists(rest[: following.start()]) and "(" not in rest:
             return ", ".join(NUMBER.findall(line))
         if not _OPERATOR_AFTER.match(rest) and not re.match(r":\d", rest):
             return _with_alternatives([first[0]], rest)
@@ -129,10 +138,10 @@ def _last_number(text: str) -> str | None:
     if spans and not _WORDS.search(inner := spans[0][1] or spans[0][2]):
         return _in_line(inner.rpartition("=")[2])
     before, after = text[: last.start()], text[last.end() :]
-    if _OPERATOR_BEFORE.search(before[-20:]) or re.match(r" *[-+*/^=](?: |\Z)", after):
+    if _NO_RESULT_BEFORE.search(before[-20:]) or re.match(r" *[-+*/^=](?: |\Z)", after):
         return None
     if len(numbers) > 1 and as_fraction(numbers[-2][0]) != as_fraction(last[0]):
         gap = text[numbers[-2].end() : last.start()]
-        if _JOINS.fullmatch(gap.strip(".?-")):
+        if _lists(gap.strip(".?-")):
             return None
     return last[0]

@@ -12,7 +12,7 @@ _SYMBOLIC_SECONDS = 5
 _MAX_NESTING = 20
 # Towers of powers, exponents of four digits and factorials of big numbers never finish.
 _EXPLOSIVE = re.compile(
-    r"\^[{(]?[^{}()^]*\^[{(]?[^{}()^]*\^|\^[{(]?\d{4}|\^[{(]?\d+\^[{(]?\d\d|\d{5}\)?!|\^[^!]*[})]!"
+    r"\^[{(]?[^{}()^]*\^[{(]?[^{}()^]*\^|\^[{(]?\d{4}|\^[{(]?\d+\^[{(]?(?:\d\d|[6-9])|\d{5}\)?!|\^[^!]*[})]!"
 )
 _DECIMALS = re.compile(r"\.(\d{6,})")
 

@@ -1,0 +1,1 @@
+"""Speed, memory and learning figures. docs/benchmarks.md has the method and the results."""

@@ -1,0 +1,67 @@
+"""What the benchmarks share: the arithmetic config, and a command's time and memory."""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from groupmesh.demo import write_task
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUPMESH = [sys.executable, "-m", "groupmesh"]
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    peak_gb: float
+    output: str
+
+
+def measure(command: list[str], log: Path) -> Measured:
+    """Memory is the resident size summed over all processes, so shared pages count each time."""
+    started, peak = time.monotonic(), 0
+    output = log.with_suffix(".out")
+    with log.open("w") as errors, output.open("w") as results:
+        process = psutil.Popen(command, stdout=results, stderr=errors)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                members = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in members))
+            with suppress(psutil.TimeoutExpired):
+                process.wait(0.25)
+    if process.wait():
+        raise subprocess.SubprocessError(f"{command} failed:\n{log.read_text()[-3000:]}")
+    return Measured(time.monotonic() - started, peak / 1e9, output.read_text())
+
+
+def add_data_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data", type=Path, help="a folder with train.jsonl and test.jsonl (default: the demo's)"
+    )
+
+
+def arithmetic_config(folder: Path, data: Path | None) -> Path:
+    """4 prompts, 8 samples, 24 tokens, LoRA of rank 16."""
+    if data is None:
+        write_task(data := folder)
+    config = {
+        "model": MODEL,
+        "output_dir": "run",
+        "data": {
+            "train": str(data.resolve() / "train.jsonl"),
+            "eval": str(data.resolve() / "test.jsonl"),
+        },
+        "rollout": {"prompts_per_step": 4, "group_size": 8, "response_length": 24},
+        "reward": "math",
+        "trainer": {"steps": 20, "learning_rate": 3e-4, "lora": {"rank": 16, "alpha": 32}},
+    }
+    path = folder / "config.yaml"
+    path.write_text(json.dumps(config))
+    return path

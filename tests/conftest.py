@@ -1,0 +1,63 @@
+import functools
+
+import pytest
+import torch
+
+from groupmesh import rpc
+from groupmesh.local.ports import Ports, is_listening
+from groupmesh.local.redis_server import configure_redis
+from groupmesh.local.supervisor import Supervisor
+from groupmesh_services.serving import start_server
+from tests.support.models import make_model
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a tiny model of an architecture."""
+
+    @functools.cache
+    def folder(architecture="llama"):
+        return make_model(tmp_path_factory.mktemp(architecture), architecture)
+
+    return folder
+
+
+class RedisServer:
+    def __init__(self, folder):
+        self._ports, self._supervisor = Ports(), Supervisor(folder)
+        self.address = self._ports.reserve()
+        self.command, self.url = configure_redis(self.address, folder / 'a "data" földer', folder)
+
+    def start(self):
+        self._supervisor.start("redis", self.command)
+        self._supervisor.wait_until(lambda: is_listening(self.address))
+
+    def kill(self):
+        self._supervisor.stop(["redis"], grace_seconds=0)
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    server = RedisServer(tmp_path)
+    server.start()
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+async def serve():
+    """Starts a real gRPC server for the servicers, and gives its address and a channel."""
+    started = []
+
+    async def start(*servicers):
+        server, port = await start_server("127.0.0.1:0", *servicers)
+        address = f"127.0.0.1:{port}"
+        started.append((server, rpc.connect(address)))
+        return address, started[-1][1]
+
+    yield start
+    for server, channel in started:
+        await channel.close()
+        await server.stop(None)

@@ -1,0 +1,42 @@
+import json
+
+from tests.support.builders import write_lines
+from tests.support.commands import groupmesh
+
+
+def lines(result):
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def test_score_prints_a_line_for_each_row_in_order(tmp_path):
+    rows = [{"response": f"#### {n}", "ground_truth": n - n % 2} for n in range(2100)]
+    path = write_lines(tmp_path / "a.jsonl", [*rows, {"response": ""}])
+    *scores, last = lines(groupmesh("score", "--reward", "math", path))
+    assert scores == [{"reward": 1.0}, {"reward": 0.0}] * 1050
+    assert last["reward"] is None and "ground truth" in last["error"]
+    write_lines(path, [rows[0], {"ground_truth": "1"}])
+    assert "line 2: no `response`" in groupmesh("score", path, code=2).stderr
+
+
+def test_a_breakpoint_works_with_no_workers(tmp_path):
+    (tmp_path / "r.py").write_text(
+        "def compute_score(solution_str):\n    breakpoint()\n    return 2"
+    )
+    write_lines(tmp_path / "a.jsonl", [{"response": "abc"}])
+    arguments = ("score", "--reward", "r.py", "a.jsonl", "scoring.workers=0")
+    result = groupmesh(*arguments, cwd=tmp_path, input="p solution_str.upper()\nc\n")
+    assert "'ABC'" in result.stderr and lines(result) == [{"reward": 2}]
+
+
+def test_data_show(tmp_path):
+    (tmp_path / "a.csv").write_text("Frage;Answer\nWas?;007\n")
+    assert lines(groupmesh("data", "show", tmp_path / "a.csv", "--prompt-key", "Frage")) == [
+        {"id": "0", "messages": [{"role": "user", "content": "Was?"}], "ground_truth": "007"}
+    ]
+
+
+def test_the_demo_prints_before_and_after(tiny, tmp_path):
+    overrides = (f"model={tiny()}", "trainer.steps=2", "eval.limit=5")
+    output = groupmesh("demo", *overrides, cwd=tmp_path).stdout
+    assert "Before (step 0): held-out accuracy" in output and "After (step 2)" in output
+    assert output.count("What is") == 2 and (tmp_path / "runs/demo/ledger.jsonl").exists()

@@ -1,0 +1,54 @@
+"""Gradients of one update under many settings. Under torchrun, it saves them to a file."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from groupmesh_trainer.algorithms.aggregation import MODES
+from groupmesh_trainer.learner import Learner
+from groupmesh_trainer.ranks import Ranks
+from tests.support.builders import make_config, random_groups
+
+CPU = torch.device("cpu")
+CASES = {
+    **{mode: {"algorithm__aggregation": mode} for mode in MODES},
+    "gspo": {"algorithm__loss": "gspo"},
+    "extra terms": {"algorithm__kl_coef": 0.5, "algorithm__entropy_coef": 0.1},
+    "all weights": {"trainer__lora": None},
+    "epochs": {
+        "algorithm__ppo_epochs": 2,
+        "algorithm__rollout_weights": {},
+        "trainer__mini_batch_prompts": 2,
+        "trainer__shuffle": True,
+    },
+    "empty shards": {},
+}
+
+
+def make_learner(model, ranks=None, **dotted):
+    """Its adapter has moved, as after some training. It does not clip or learn unless told to."""
+    defaults = {"trainer__max_grad_norm": None, "trainer__learning_rate": 0}
+    learner = Learner(make_config(model, **defaults | dotted), ranks or Ranks(CPU))
+    for name, parameter in learner.policy.parameters.items():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.05)
+    return learner
+
+
+def run_case(model, case, ranks=None, **layout):
+    learner = make_learner(model, ranks, **CASES[case], **layout)
+    groups = random_groups(2, 2) if case == "empty shards" else random_groups()
+    metrics = learner.learn(groups)
+    return learner.optimizer.gradient, metrics
+
+
+if __name__ == "__main__":
+    model, output = sys.argv[1], Path(sys.argv[2])
+    ranks = Ranks(CPU, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    ranks.join(output.with_suffix(".meeting"))
+    results = {case: run_case(model, case, ranks, trainer__micro_batch_size=2) for case in CASES}
+    if ranks.rank == ranks.count - 1:
+        torch.save(results, output)
+    ranks.leave()

@@ -1,0 +1,74 @@
+"""Tiny random models with a byte tokenizer, and plain transformers as the reference."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+BOS, EOS, TURN_END = 0, 1, 2
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+# Wider than the tokenizer's 260, as many real embeddings are.
+VOCABULARY = 272
+_DECODER = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
+ARCHITECTURES = {
+    "llama": {**_DECODER, "tie_word_embeddings": True},
+    "qwen2": {**_DECODER, "rope_parameters": _YARN},
+    "qwen3": {**_DECODER, "head_dim": 16},
+    "mistral": {**_DECODER, "sliding_window": None},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256},
+    "gemma2": {**_DECODER, "head_dim": 8, "sliding_window": 4, "attn_logit_softcapping": None},
+    "mixtral": {**_DECODER, "num_local_experts": 3},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+}
+TUNED = ("llama", "qwen2", "qwen3", "mistral")
+
+
+def make_tokenizer(template=TEMPLATE):
+    specials = ["<s>", "</s>", "<|end|>"]
+    pieces = [*specials, *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
+    core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [("a", "b")]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    core.add_special_tokens(specials)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        chat_template=template,
+    )
+
+
+def make_model(folder, architecture="llama", template=TEMPLATE):
+    torch.manual_seed(0)
+    ids = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": EOS}
+    config = AutoConfig.for_model(
+        architecture, vocab_size=VOCABULARY, **ids, **ARCHITECTURES[architecture]
+    )
+    model = AutoModelForCausalLM.from_config(config)
+    # Fresh biases are 0 and fresh norms 1, which would hide a path that ignored them.
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    make_tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+def plain_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def plain_log_probs(model, prompt, tokens, temperature=1.0):
+    logits = model(input_ids=torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(tokens)), list(tokens)]

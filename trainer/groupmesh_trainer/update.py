@@ -20,7 +20,7 @@ from groupmesh_trainer.policy import Policy
 from groupmesh_trainer.ranks import Ranks
 
 PerEpisode = dict[Episode, Tensor]
-_TOKENS_BEYOND_PROMPT = {"cpu": 512, "cuda": 8192}
+_TOKENS_BEYOND_PROMPT = {"cpu": 384, "cuda": 8192}
 
 
 class _Tally:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from groupmesh.models.weights import Weights
+
 # From a layer's number, queries [tokens, heads, width] and keys followed by values
 # [tokens, 2 * kv_heads, width], to the attention's output [tokens, heads * width].
 Attention = Callable[[int, Tensor, Tensor], Tensor]
@@ -16,7 +18,7 @@ Attention = Callable[[int, Tensor, Tensor], Tensor]
 class Linear:
     """On a CPU, oneDNN's own layout saves repacking the matrix for every product."""
 
-    def __init__(self, weights: dict[str, Tensor], *names: str) -> None:
+    def __init__(self, weights: Weights, *names: str) -> None:
         biases = [weights[f"{name}.bias"] for name in names if f"{name}.bias" in weights]
         matrices = [weights[f"{name}.weight"] for name in names]
         self._bias = torch.cat(biases) if biases else None
@@ -65,7 +67,7 @@ class Decoder:
         self._head_source: Tensor | None = None
         self._layers: list[_Layer] = []
 
-    def load(self, weights: dict[str, Tensor]) -> None:
+    def load(self, weights: Weights) -> None:
         self._layers.clear()  # First, so that two versions are never in memory.
         self._layers += (self._layer(weights, f"model.layers.{i}") for i in range(self.depth))
         self.embedding = weights["model.embed_tokens.weight"]
@@ -96,7 +98,7 @@ class Decoder:
     def _normed(self, x: Tensor, weight: Tensor | None) -> Tensor:
         return functional.rms_norm(x, x.shape[-1:], weight, self._epsilon)
 
-    def _layer(self, weights: dict[str, Tensor], name: str) -> _Layer:
+    def _layer(self, weights: Weights, name: str) -> _Layer:
         attention, mlp = f"{name}.self_attn", f"{name}.mlp"
         head_norm = None
         if f"{attention}.q_norm.weight" in weights:

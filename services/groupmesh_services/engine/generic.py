@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from groupmesh.models.weights import install
+from groupmesh.models.weights import Weights, install
 from groupmesh_services.engine.runner import TokenIds
 
 
@@ -34,7 +34,7 @@ class GenericRunner:
         self._cohorts: list[_Cohort] = []
         self.prefilled_tokens = 0
 
-    def load(self, weights: dict[str, Tensor]) -> None:
+    def load(self, weights: Weights) -> None:
         install(self._model, weights)
 
     def add(self, prompts: Sequence[TokenIds]) -> Tensor:

@@ -5,13 +5,15 @@ from typing import Protocol
 
 from torch import Tensor
 
+from groupmesh.models.weights import Weights
+
 TokenIds = tuple[int, ...]
 
 
 class Runner(Protocol):
     """Holds a batch of rows. Logits are [rows, vocabulary], for each row's next token."""
 
-    def load(self, weights: dict[str, Tensor]) -> None:
+    def load(self, weights: Weights) -> None:
         """Called only while there are no rows."""
 
     def add(self, prompts: Sequence[TokenIds]) -> Tensor:

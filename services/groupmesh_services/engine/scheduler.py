@@ -9,9 +9,9 @@ from contextlib import suppress
 
 import grpc
 import torch
-from torch import Tensor
 
 from groupmesh.errors import describe
+from groupmesh.models.weights import Weights
 from groupmesh.v1.types_pb2 import PolicyVersion
 from groupmesh_services.engine.job import Job
 from groupmesh_services.engine.runner import Runner, TokenIds
@@ -29,7 +29,7 @@ class Scheduler:
     def __init__(
         self,
         runner: Runner,
-        weights_of: Callable[[PolicyVersion], dict[str, Tensor]],
+        weights_of: Callable[[PolicyVersion], Weights],
         max_requests: int,
         max_cache_tokens: int,
     ) -> None:

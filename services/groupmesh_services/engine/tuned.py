@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from groupmesh.models.weights import Weights
 from groupmesh_services.engine.decoder import Decoder
 from groupmesh_services.engine.runner import TokenIds
 
@@ -31,7 +32,7 @@ class TunedRunner:
         self._cache: Tensor | None = None
         self.prefilled_tokens = 0
 
-    def load(self, weights: dict[str, Tensor]) -> None:
+    def load(self, weights: Weights) -> None:
         self._decoder.load(weights)
 
     def add(self, prompts: Sequence[TokenIds]) -> Tensor:

@@ -7,7 +7,7 @@ from pathlib import Path
 from groupmesh.config import Config, load_config
 from groupmesh.seeds import derive_seed
 
-_HELD_OUT = 200
+_HELD_OUT = 128
 
 
 def questions() -> list[dict[str, str]]:

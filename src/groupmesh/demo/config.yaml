@@ -10,7 +10,7 @@ rollout:
   response_length: 24
 reward: math
 trainer:
-  steps: 30
+  steps: 20
   learning_rate: 3.0e-4
   lora: {rank: 16, alpha: 32}
 eval:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import safetensors.torch
@@ -13,6 +14,8 @@ from groupmesh.errors import GroupmeshError
 from groupmesh.runs.policies import policy_folder, weights_file
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA, PolicyVersion
 
+Weights = Mapping[str, Tensor]
+
 
 def read_weights(policy: PolicyVersion) -> dict[str, Tensor]:
     path = weights_file(policy_folder(policy), policy.kind)
@@ -22,6 +25,29 @@ def read_weights(policy: PolicyVersion) -> dict[str, Tensor]:
     return safetensors.torch.load(content)
 
 
+class _Merged(Mapping[str, Tensor]):
+    """Merges each matrix when it is asked for, so that no whole extra copy is ever held."""
+
+    def __init__(
+        self, base: Weights, factors: dict[str, tuple[Tensor, Tensor]], scale: float
+    ) -> None:
+        self._base, self._factors, self._scale = base, factors, scale
+
+    def __getitem__(self, name: str) -> Tensor:
+        base = self._base[name]
+        if name not in self._factors:
+            return base
+        total = base.to(torch.float32, copy=True)
+        left, right = self._factors[name]
+        return total.addmm_(left.to(total), right.to(total), alpha=self._scale).to(base.dtype)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._base)
+
+    def __len__(self) -> int:
+        return len(self._base)
+
+
 class BaseWeights:
     """Keeps a model's weights as loaded, so that merging never accumulates rounding."""
 
@@ -29,21 +55,19 @@ class BaseWeights:
         self._base = {name: parameter.data for name, parameter in model.named_parameters()}
         self._transposed = {name for name, m in model.named_modules() if isinstance(m, Conv1D)}
 
-    def under(self, policy: PolicyVersion) -> dict[str, Tensor]:
+    def under(self, policy: PolicyVersion) -> Weights:
         """Every parameter by name. Those that the policy leaves alone are not copied."""
         if not policy.uri:
-            return dict(self._base)
+            return self._base
         stored = read_weights(policy)
         if policy.kind == WEIGHTS_KIND_LORA:
-            return self._base | self._merged(stored, policy)
+            return self._merged(stored, policy)
         if _shapes(stored) != _shapes(self._base):
             raise GroupmeshError(f"{policy.uri} holds the weights of another model")
         return {name: stored[name].to(base) for name, base in self._base.items()}
 
-    def _merged(self, adapter: dict[str, Tensor], policy: PolicyVersion) -> dict[str, Tensor]:
-        settings = json.loads((policy_folder(policy) / "adapter_config.json").read_bytes())
-        scale = settings["lora_alpha"] / settings["r"]
-        merged = {}
+    def _merged(self, adapter: dict[str, Tensor], policy: PolicyVersion) -> Weights:
+        factors = {}
         for key in (key for key in adapter if key.endswith(".lora_A.weight")):
             layer = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
             left, right = adapter[key.replace(".lora_A.", ".lora_B.")], adapter[key]
@@ -52,15 +76,14 @@ class BaseWeights:
             base = self._base.get(f"{layer}.weight")
             if base is None or base.shape != (len(left), right.shape[1]):
                 raise GroupmeshError(f"{policy.uri} adapts {layer} of another model")
-            total = base.to(torch.float32, copy=True)
-            total.addmm_(left.to(total), right.to(total), alpha=scale)
-            merged[f"{layer}.weight"] = total.to(base.dtype)
-        if 2 * len(merged) != len(adapter):
+            factors[f"{layer}.weight"] = left, right
+        if 2 * len(factors) != len(adapter):
             raise GroupmeshError(f"{policy.uri} holds tensors that are not LoRA matrices")
-        return merged
+        settings = json.loads((policy_folder(policy) / "adapter_config.json").read_bytes())
+        return _Merged(self._base, factors, settings["lora_alpha"] / settings["r"])
 
 
-def install(model: Any, weights: dict[str, Tensor]) -> None:
+def install(model: Any, weights: Weights) -> None:
     for name, parameter in model.named_parameters():
         parameter.data = weights[name]
 

@@ -27,7 +27,9 @@ def main() -> None:
         def evaluate(name: str, *overrides: str) -> float:
             command = [*GROUPMESH, "eval", config, *overrides]
             result = json.loads(measure(command, folder / "log").output)
-            print(f"{name:26} {result['accuracy']:6.1%}  length {result['mean_length']:4.1f}", end="")
+            print(
+                f"{name:26} {result['accuracy']:6.1%}  length {result['mean_length']:4.1f}", end=""
+            )
             return result["accuracy"]
 
         before, after = evaluate("base model"), []

@@ -1,5 +1,6 @@
 """The `groupmesh` command. Results go to standard output, and all else to standard error."""
 
+import io
 import json
 import logging
 import os
@@ -134,6 +135,8 @@ class _Terminal(logging.Handler):
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # As JSON must be.
     logger = logging.getLogger("groupmesh")
     logger.addHandler(_Terminal())
     logger.setLevel(logging.INFO)

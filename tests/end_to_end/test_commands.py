@@ -1,4 +1,5 @@
 import json
+import os
 
 from tests.support.builders import write_lines
 from tests.support.commands import groupmesh
@@ -28,10 +29,11 @@ def test_a_breakpoint_works_with_no_workers(tmp_path):
     assert "'ABC'" in result.stderr and lines(result) == [{"reward": 2}]
 
 
-def test_data_show(tmp_path):
-    (tmp_path / "a.csv").write_text("Frage;Answer\nWas?;007\n")
-    assert lines(groupmesh("data", "show", tmp_path / "a.csv", "--prompt-key", "Frage")) == [
-        {"id": "0", "messages": [{"role": "user", "content": "Was?"}], "ground_truth": "007"}
+def test_data_show_in_any_locale(tmp_path):
+    (tmp_path / "a.csv").write_text("Frage;Answer\nWofür?;007\n", encoding="utf-8")
+    arguments = ("data", "show", tmp_path / "a.csv", "--prompt-key", "Frage")
+    assert lines(groupmesh(*arguments, env=os.environ | {"PYTHONIOENCODING": "ascii"})) == [
+        {"id": "0", "messages": [{"role": "user", "content": "Wofür?"}], "ground_truth": "007"}
     ]
 
 

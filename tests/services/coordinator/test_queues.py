@@ -258,16 +258,16 @@ async def test_a_repeated_request_changes_nothing_and_a_new_one_resumes(client):
     assert await client.read(1)
 
 
-async def test_a_failed_run_forgets_the_groups_that_failed_it(client):
+@pytest.mark.parametrize(("token", "sampled_again"), [("first", [0, 1]), ("", [])])
+async def test_groups_outlast_a_crash_but_not_the_trainers_verdict(client, token, sampled_again):
     await client.begin()
     await client.complete(rewards=("bug", "bug"))
-    await client.training.FinishRun(
-        training_pb2.FinishRunRequest(run=client.name, error="too many")
-    )
+    finish = training_pb2.FinishRunRequest(run=client.name, error="why", token=token)
+    await client.training.FinishRun(finish)
     (end,) = await rpc.collect(client.runs.WatchRun, runs_pb2.WatchRunRequest(name=client.name))
-    assert (end.run.state, end.run.error) == (runs_pb2.RUN_STATE_FAILED, "too many")
+    assert (end.run.state, end.run.error) == (runs_pb2.RUN_STATE_FAILED, "why")
     await client.begin()
-    assert slots(await client.claim()) == [0, 1]
+    assert slots(await client.claim()) == sampled_again
 
 
 async def test_bad_names_and_bad_groups_are_refused(client):

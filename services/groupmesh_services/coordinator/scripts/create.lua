@@ -1,6 +1,6 @@
 local request_id, format, directory, config = unpack(ARGV)
 if get('request_id') == request_id then return end
-if get('state') == 'failed' then
+if redis.call('HDEL', meta, 'rejected') == 1 then
   -- These groups may be why it failed, and would fail it again after the cause is fixed.
   redis.call('DEL', queues.score, pending, scored, accepted)
 end

@@ -1,0 +1,56 @@
+"""Prints docs/config.md from the config's own classes."""
+
+import json
+from collections.abc import Iterator
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from groupmesh.config import algorithm, rewards, schema
+
+INTRODUCTION = """\
+# Config
+
+<!-- Written by `make docs` from the docstrings in src/groupmesh/config. -->
+
+A config is a YAML file. `KEY=VALUE` arguments override it, with dots for nesting:
+`trainer.lora.rank=8`. Relative paths, in overrides too, are relative to the file. An unknown key is
+an error, and so is an option that the rest of the config would ignore.
+"""
+SECTIONS = {
+    "Top level": schema.Config,
+    "`data`": schema.Data,
+    "A Hugging Face dataset in `data.train` or `data.eval`": schema.HubDataset,
+    "`rollout`": schema.Rollout,
+    "`algorithm`": algorithm.Algorithm,
+    "`algorithm.rollout_weights`": algorithm.RolloutWeights,
+    "`trainer`": schema.Trainer,
+    "`trainer.lora`": schema.Lora,
+    "`eval`": schema.Eval,
+    "`engine`": schema.Engine,
+    "`scoring`": rewards.Scoring,
+    "A term of `reward`": rewards.RewardTerm,
+    **{f"`options` of `{name}`": options for name, options in rewards.BUILT_IN.items()},
+}
+
+
+def default_of(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    value = field.get_default(call_default_factory=True)
+    if isinstance(value, BaseModel):
+        return "see below"
+    return "" if value in (None, "", [], {}) else f"`{json.dumps(value)}`".replace('"', "")
+
+
+def lines() -> Iterator[str]:
+    yield INTRODUCTION.rstrip()
+    for title, section in SECTIONS.items():
+        if fields := {k: f for k, f in section.model_fields.items() if f.description}:
+            yield f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|"
+        for key, field in fields.items():
+            yield f"| `{key}` | {default_of(field)} | {' '.join(str(field.description).split())} |"
+
+
+if __name__ == "__main__":
+    print(*lines(), sep="\n")

@@ -1,0 +1,63 @@
+"""The docs' figures and examples are true."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from groupmesh.config.algorithm import Algorithm
+from groupmesh.config.yaml_text import parse_yaml
+from groupmesh_trainer.algorithms import advantages, policy_loss
+from groupmesh_trainer.plugins import load_plugins
+from tests.support.builders import ROOT, make_config
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_the_worked_batch():
+    page = (ROOT / "docs/algorithms.md").read_text()
+    rows = [line.split("|")[2:-1] for line in re.findall(r"^\| \d[ab] .*", page, re.MULTILINE)]
+    reward, advantage, log_ratio, losses, gradient = (
+        torch.tensor([[float(number) for number in cell.split(",")] for cell in column])
+        for column in zip(*rows, strict=True)
+    )
+    mask = torch.ones(4, 3)
+    computed = advantages("grpo", reward * torch.tensor([0, 0, 1]), mask, [1, 1, 2, 2])
+    log_probs = log_ratio.requires_grad_()
+    inputs = {"old_log_probs": 0 * mask, "log_probs": log_probs, "advantages": computed}
+    loss, _ = policy_loss("vanilla", mask=mask, **inputs)
+    loss.backward()
+    each = [policy_loss("vanilla", mask=one.view(4, 3), **inputs)[0] for one in torch.eye(12)]
+    for actual, shown in [
+        (computed, advantage * mask),
+        (torch.stack(each).view(4, 3), losses),
+        (log_probs.grad, gradient),
+    ]:
+        torch.testing.assert_close(actual, shown, atol=5e-5, rtol=0)
+    assert f"**{loss:.4f}**" in page
+
+
+def test_the_plug_in_example(tmp_path):
+    (tmp_path / "mine.py").write_text(blocks("algorithms.md", "python")[0])
+    given = parse_yaml(blocks("algorithms.md", "yaml")[0], "docs")["algorithm"]
+    load_plugins(algorithm := Algorithm.model_validate(given, context={"folder": tmp_path}))
+    ones = torch.ones(2, 1)
+    signs = advantages("sign", torch.tensor([[5.0], [1.0]]), ones, [0, 0])
+    inputs = {"old_log_probs": 0 * ones, "log_probs": 0.5 * ones, "advantages": signs, "mask": ones}
+    loss, _ = policy_loss("squared", **inputs, **algorithm.options_for("loss"))
+    assert signs.tolist() == [[1], [-1]] and loss == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize(("page", "key"), [("data.md", "data"), ("rewards.md", "reward")])
+def test_config_fragments_are_valid(page, key):
+    config = make_config(**parse_yaml(blocks(page, "yaml")[0], page))
+    assert len(config.data.train if key == "data" else config.reward) == 3
+
+
+def test_the_config_reference_is_current():
+    written = subprocess.check_output([sys.executable, ROOT / "scripts/config_reference.py"])
+    assert written.decode() == (ROOT / "docs/config.md").read_text(), "run `make docs`"

@@ -13,6 +13,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from groupmesh.config import load_config
 from groupmesh.data.rows import read_rows
+from groupmesh.models.loading import pick_device, pick_dtype
 from groupmesh_services.reward.scorers.maths import score_math
 
 
@@ -24,6 +25,8 @@ def main() -> None:
         for _, row in read_rows(config.data.train, config.data)
     ]
     ends, tokens = [], []
+    # Without the instructions for it, bfloat16 makes TRL many times slower.
+    dtype = pick_dtype(config.dtype, pick_device())
 
     def reward(completions, completion_ids, answer, **unused):
         tokens.append(sum(map(len, completion_ids)))
@@ -46,8 +49,8 @@ def main() -> None:
         callbacks=[Clock()],
         args=GRPOConfig(
             output_dir=f"{config.output_dir}-trl",
-            model_init_kwargs={"dtype": torch.bfloat16},
-            bf16=True,
+            model_init_kwargs={"dtype": dtype},
+            bf16=dtype == torch.bfloat16,
             use_cpu=not torch.cuda.is_available(),
             # On by default in TRL, where it costs time. groupmesh runs without it too.
             gradient_checkpointing=False,

@@ -26,7 +26,11 @@ def queue_jobs(
     if not arguments.coordinator:
         return []
     stub = WorkServiceStub(rpc.connect(arguments.coordinator))
-    return [LeaseWorker(stub, arguments.team, stage, fill, arguments.lease_seconds).run()]
+    return [
+        LeaseWorker(
+            stub, arguments.team, stage, fill, arguments.lease_seconds, arguments.capacity
+        ).run()
+    ]
 
 
 @dataclass
@@ -50,7 +54,7 @@ class LeaseWorker:
                 request = work.ClaimGroupsRequest(
                     parent=f"teams/{self.team}",
                     stage=self.stage,
-                    limit=self.capacity - len(tasks),
+                    limit=min(self.capacity - len(tasks), 1024),
                     lease_seconds=self.lease_seconds,
                     wait_seconds=_WAIT_SECONDS,
                 )

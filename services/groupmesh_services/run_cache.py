@@ -21,6 +21,7 @@ def add_worker_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, help="a JSON config, for requests that name no run")
     parser.add_argument("--gateway", help="host:port")
     parser.add_argument("--lease-seconds", type=float, default=30, help="how long a claim lasts")
+    parser.add_argument("--capacity", type=int, default=64, help="groups to work on at once")
 
 
 class RunCache(Generic[T]):

@@ -18,7 +18,7 @@ from groupmesh.data.rows import to_prompt
 from groupmesh.data.snapshot import read_snapshot
 from groupmesh.errors import GroupmeshError
 from groupmesh.seeds import derive_seed
-from groupmesh.trajectories import sampled_tokens
+from groupmesh.trajectories import sampled_tokens, tool_uses, valid_share
 from groupmesh.v1.reward_pb2 import ScoreRequest
 from groupmesh.v1.reward_pb2_grpc import RewardServiceStub
 from groupmesh.v1.rollout_pb2 import RolloutRequest
@@ -127,6 +127,8 @@ def _figures(groups: Sequence[Sequence[Trajectory]], pass_reward: float) -> dict
     rewards = [value for group in values for value in group]
     correct = [sum(value >= pass_reward for value in group) for group in values]
     sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    uses = [use for group in groups for t in group for use in tool_uses(t)]
+    calls = {"tool_calls": len(uses), "tool_calls_valid_share": valid_share(uses)} if uses else {}
     return {
         "prompts": len(groups),
         "accuracy": fmean(correct) / samples,
@@ -134,6 +136,7 @@ def _figures(groups: Sequence[Sequence[Trajectory]], pass_reward: float) -> dict
         "reward_mean": fmean(rewards) if rewards else None,
         "mean_length": fmean(sampled_tokens(t) for group in groups for t in group),
         "errors": samples * len(groups) - len(rewards),
+        **calls,
     }
 
 

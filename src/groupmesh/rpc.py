@@ -22,23 +22,41 @@ _CHANNEL_OPTIONS = [
     # The default back-off grows to two minutes, which would outlast most outages.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
+    # A machine that vanished closes no connection.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
     # A proxy that is set for model downloads must not catch traffic inside the mesh.
     ("grpc.enable_http_proxy", 0),
 ]
 
 
-def connect(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+def connect(address: str, *, spread: bool = True) -> grpc.aio.Channel:
+    """Calls take turns among a name's addresses, or among IPv4 addresses joined by commas."""
+    options = [
+        *_CHANNEL_OPTIONS,
+        ("grpc.lb_policy_name", "round_robin" if spread else "pick_first"),
+    ]
+    return grpc.aio.insecure_channel(f"ipv4:{address}" if "," in address else address, options)
 
 
-async def outlast_outage(call: Callable[[], Awaitable[T]]) -> T:
+def connect_blocking(address: str) -> grpc.Channel:
+    return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+
+
+def is_outage(error: Any) -> bool:
+    """A server that stops in mid-call cancels it."""
+    return error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+
+
+async def outlast_outage(call: Callable[[], Awaitable[T]], *, busy_too: bool = False) -> T:
     """Repeats an idempotent call for as long as its server is unavailable."""
     delay = 0.05
     while True:
         try:
             return await call()
         except grpc.aio.AioRpcError as error:
-            if error.code() != grpc.StatusCode.UNAVAILABLE:
+            is_busy = busy_too and error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+            if not is_outage(error) and not is_busy:
                 raise
             if delay == 0.05:
                 log.debug("waiting for a service: %s", error.details())
@@ -51,7 +69,9 @@ async def call(method: Callable[..., Any], request: object, **options: Any) -> A
     return await outlast_outage(lambda: method(request, **options))
 
 
-async def collect(method: Callable[..., Any], request: object, **options: Any) -> list[Any]:
+async def collect(
+    method: Callable[..., Any], request: object, *, busy_too: bool = False, **options: Any
+) -> list[Any]:
     """Every response of a streaming call. A stream that breaks starts again from nothing."""
 
     async def attempt() -> list[Any]:
@@ -61,7 +81,7 @@ async def collect(method: Callable[..., Any], request: object, **options: Any) -
         finally:
             stream.cancel()
 
-    return await outlast_outage(attempt)
+    return await outlast_outage(attempt, busy_too=busy_too)
 
 
 async def gather(work: Iterable[Awaitable[T]]) -> list[T]:

@@ -15,9 +15,10 @@ _PR_SET_PDEATHSIG = 1
 _PARENT_VARIABLE = "GROUPMESH_TETHERED_PID"
 
 
-def tethered(*command: str) -> list[str]:
+def tethered(*command: str, with_descendants: bool = False) -> list[str]:
     """Start it from the main thread, because Linux ties a child to the thread that made it."""
-    return [sys.executable, "-I", "-S", __file__, str(os.getpid()), *command]
+    parent = f"{os.getpid()}{'+' * with_descendants}"
+    return [sys.executable, "-I", "-S", __file__, parent, *command]
 
 
 def tethered_by_launcher(*command: str) -> list[str]:
@@ -52,8 +53,24 @@ def _watch(parent: int) -> None:
         os._exit(0)
 
 
+def _sweep() -> None:
+    """A forked process outlives the program just long enough to end its process group."""
+    program = os.getpid()
+    if os.getpgrp() != program:
+        os.setsid()
+    if os.fork():
+        return
+    os.closerange(0, 256)
+    while os.getppid() == program:
+        time.sleep(0.2)
+    os.killpg(program, signal.SIGKILL)
+
+
 def main(arguments: list[str], platform: str = sys.platform) -> None:
-    parent = int(os.environ[_PARENT_VARIABLE] if arguments[0] == "launcher" else arguments[0])
+    given = os.environ[_PARENT_VARIABLE] if arguments[0] == "launcher" else arguments[0]
+    parent = int(given.removesuffix("+"))
+    if given.endswith("+"):
+        _sweep()
     if platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     else:

@@ -1,7 +1,13 @@
 """Facts that are derived from a trajectory, and so are not stored in it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from groupmesh.v1.events_pb2 import (
+    TOOL_OUTCOME_FAILED,
+    TOOL_OUTCOME_OK,
+    TOOL_OUTCOME_TIMEOUT,
+    ToolUse,
+)
 from groupmesh.v1.types_pb2 import Group, Segment, Trajectory
 
 
@@ -11,7 +17,18 @@ def sampled_segments(trajectory: Trajectory) -> Iterator[Segment]:
 
 
 def sampled_tokens(trajectory: Trajectory) -> int:
-    return sum(len(segment.token_ids) for segment in sampled_segments(trajectory))
+    tracked = sum(len(segment.token_ids) for segment in sampled_segments(trajectory))
+    return tracked + trajectory.untracked_tokens
+
+
+def tool_uses(trajectory: Trajectory) -> list[ToolUse]:
+    return [event.tool_use for event in trajectory.events if event.HasField("tool_use")]
+
+
+def valid_share(uses: Sequence[ToolUse]) -> float:
+    """Of calls, those that were well formed, named a tool and fitted its schema."""
+    ran = (TOOL_OUTCOME_OK, TOOL_OUTCOME_FAILED, TOOL_OUTCOME_TIMEOUT)
+    return sum(use.outcome in ran for use in uses) / len(uses)
 
 
 def scored(group: Group) -> list[Trajectory]:

@@ -1,14 +1,16 @@
 """Imports a user's Python file."""
 
 import hashlib
+import importlib
 import importlib.util
 import sys
 import traceback
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from groupmesh.errors import UserError, describe
+from groupmesh.errors import UserError, describe, suggest
 
 
 @cache
@@ -26,6 +28,24 @@ def import_file(path: Path) -> ModuleType:
     except (Exception, SystemExit) as error:
         raise UserError(f"{path} cannot be imported: {locate(error, str(path))}") from error
     return module
+
+
+def import_target(target: str, folder: Path) -> Any:
+    """From `file.py:name`, `package.module:name` or `package.module.name`, looking in `folder`."""
+    source, _, name = target.rpartition(":" if ":" in target else ".")
+    beside = folder / f"{source}.py"
+    if source.endswith(".py") or beside.is_file():
+        module = import_file((folder / source if source.endswith(".py") else beside).absolute())
+    else:
+        sys.path.append(str(folder))
+        try:
+            module = importlib.import_module(source)
+        except (Exception, SystemExit) as error:
+            raise UserError(f"{target} cannot be imported: {describe(error)}") from error
+    if not hasattr(module, name):
+        defined = [key for key, value in vars(module).items() if callable(value)]
+        raise UserError(f"{source} has no {name!r}. {suggest(name, defined)}")
+    return getattr(module, name)
 
 
 def locate(error: BaseException, filename: str) -> str:

@@ -89,7 +89,7 @@ def test_a_changed_config_is_refused_and_overwrites_nothing(trained):
 def test_a_moved_run_with_a_damaged_checkpoint_resumes_from_the_one_before(trained, tmp_path):
     project = Project(tmp_path / "moved", "unused")
     shutil.copytree(trained.folder, project.folder, dirs_exist_ok=True)
-    next(project.run.glob("checkpoints/12-*/optimizer.safetensors")).write_bytes(b"torn")
+    next(project.run.glob("checkpoints/12-*/optimizer-0.safetensors")).write_bytes(b"torn")
     result = project.train("trainer.steps=13")
     assert "skipping the damaged checkpoint" in result.stderr
     assert "Resuming from step 8" in result.stderr

@@ -1,29 +1,54 @@
-"""A scripted engine, for the services that sit in front of one."""
+"""Engines for tests: a real one that is running, and a scripted one for what sits in front."""
 
 import asyncio
+from contextlib import asynccontextmanager
 
 from groupmesh import rpc
+from groupmesh.models.files import model_limits
+from groupmesh.v1 import engines_pb2
+from groupmesh.v1.engines_pb2_grpc import EngineServiceServicer
 from groupmesh.v1.generation_pb2 import GenerateResponse
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer
 from groupmesh.v1.types_pb2 import FINISH_REASON_STOP
+from groupmesh_services.engine.servicer import EngineServicer
 
 
-class ScriptedEngine(GenerationServiceServicer):
-    """Sends a token in each response. After the first it may wait for `proceed`, or fail."""
+@asynccontextmanager
+async def running(engine, config):
+    try:
+        await engine.start()
+        yield EngineServicer(engine, config, model_limits(engine.model))
+    finally:
+        await engine.close()
 
-    def __init__(self, tokens=(7, 8), failure=None, fail_after=0):
+
+class ScriptedEngine(GenerationServiceServicer, EngineServiceServicer):
+    """Sends a token in each response. After the first it may wait for `proceed`, or fail.
+
+    Without `tokens`, it counts on from the length of the context.
+    """
+
+    def __init__(self, tokens=(7, 8), failure=None, fail_after=0, **status):
         self.tokens, self.failure, self.fail_after = tokens, failure, fail_after
-        self.requests, self.traces = [], []
-        self.proceed, self.cancelled = asyncio.Event(), asyncio.Event()
+        self.requests, self.traces, self.deadlines, self.status = [], [], [], status
+        self.proceed, self.cancelled, self.thawed = (asyncio.Event() for _ in range(3))
         self.proceed.set()
+        self.thawed.set()
+
+    async def GetStatus(self, request, context):
+        await self.thawed.wait()
+        return engines_pb2.GetStatusResponse(status=self.status)
 
     async def Generate(self, request, context):
         self.requests.append(request)
         self.traces.append(rpc.incoming_traceparent(context))
-        for index, token in enumerate(self.tokens):
+        self.deadlines.append(context.time_remaining())
+        known = len(request.token_ids)
+        tokens = self.tokens or range(known, known + request.sampling.max_tokens)
+        for index, token in enumerate(tokens):
             if self.failure and index == self.fail_after:
                 await context.abort(self.failure, "scripted failure")
-            reason = FINISH_REASON_STOP if index == len(self.tokens) - 1 else None
+            reason = FINISH_REASON_STOP if index == len(tokens) - 1 else None
             chunk = {"token_ids": [token], "logprobs": [-index], "policy": request.policy}
             try:
                 await context.write(GenerateResponse(finish_reason=reason, **chunk))

@@ -9,6 +9,7 @@ import torch
 from groupmesh_trainer.algorithms.aggregation import MODES
 from groupmesh_trainer.learner import Learner
 from groupmesh_trainer.ranks import Ranks
+from groupmesh_trainer.sharding import local_part, own_rows, whole
 from tests.support.builders import make_config, random_groups
 
 CPU = torch.device("cpu")
@@ -33,7 +34,10 @@ def make_learner(model, ranks=None, **dotted):
     learner = Learner(make_config(model, **defaults | dotted), ranks or Ranks(CPU))
     for name, parameter in learner.policy.parameters.items():
         if "lora_B" in name:
-            parameter.data.normal_(std=0.05)
+            rows = own_rows(parameter, ranks or Ranks(CPU))
+            local_part(parameter.data).copy_(
+                0.05 * torch.randn(parameter.shape)[rows.start : rows.stop]
+            )
     return learner
 
 
@@ -41,14 +45,23 @@ def run_case(model, case, ranks=None, **layout):
     learner = make_learner(model, ranks, **CASES[case], **layout)
     groups = random_groups(2, 2) if case == "empty shards" else random_groups()
     metrics = learner.learn(groups)
-    return learner.optimizer.gradient, metrics
+    gradients = [
+        whole(parameter.grad).flatten() for parameter in learner.policy.parameters.values()
+    ]
+    return torch.cat(gradients), metrics
 
 
 if __name__ == "__main__":
     model, output = sys.argv[1], Path(sys.argv[2])
     ranks = Ranks(CPU, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
-    ranks.join(output.with_suffix(".meeting"))
-    results = {case: run_case(model, case, ranks, trainer__micro_batch_size=2) for case in CASES}
+    ranks.join(torch.distributed.FileStore(str(output.with_suffix(".meeting"))))
+    results = {
+        (case, shard): run_case(
+            model, case, ranks, trainer__micro_batch_size=2, trainer__shard=shard
+        )
+        for case in CASES
+        for shard in (False, True)
+    }
     if ranks.rank == ranks.count - 1:
         torch.save(results, output)
-    ranks.leave()
+    torch.distributed.destroy_process_group()

@@ -50,11 +50,11 @@ def make_tokenizer(template=TEMPLATE):
     )
 
 
-def make_model(folder, architecture="llama", template=TEMPLATE):
+def make_model(folder, architecture="llama", template=TEMPLATE, **changes):
     torch.manual_seed(0)
     ids = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": EOS}
     config = AutoConfig.for_model(
-        architecture, vocab_size=VOCABULARY, **ids, **ARCHITECTURES[architecture]
+        architecture, vocab_size=VOCABULARY, **ids, **ARCHITECTURES[architecture] | changes
     )
     model = AutoModelForCausalLM.from_config(config)
     # Fresh biases are 0 and fresh norms 1, which would hide a path that ignored them.

@@ -37,7 +37,7 @@ def test_logprobs_and_gradient_equal_plain_transformers(tiny, tmp_path, architec
     assert learner.policy.packed == (architecture in TUNED)
     model = plain_model(tiny(architecture))
     if lora is not None:
-        learner.policy.save(tmp_path / "adapter", PolicyVersion(), exact=True)
+        learner.publish(tmp_path / "adapter", PolicyVersion())
         model = PeftModel.from_pretrained(model, tmp_path / "adapter", is_trainable=True).eval()
     groups = random_groups()
     episodes = to_episodes(groups, make_config())
@@ -96,7 +96,7 @@ def test_the_gradient_does_not_depend_on_the_number_of_ranks(tiny, tmp_path, cou
     finally:
         for rank in ranks:
             rank.kill()
-    for case, result in torch.load(tmp_path / "out.pt").items():
+    for (case, _sharded), result in torch.load(tmp_path / "out.pt").items():
         assert_same_update(result, run_case(tiny(), case))
 
 

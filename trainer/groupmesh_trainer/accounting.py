@@ -7,7 +7,8 @@ from typing import Any
 
 from groupmesh.config import Config
 from groupmesh.errors import GroupmeshError
-from groupmesh.trajectories import sampled_segments, sampled_tokens, scored
+from groupmesh.trajectories import sampled_segments, sampled_tokens, scored, tool_uses, valid_share
+from groupmesh.v1.events_pb2 import ToolOutcome
 from groupmesh.v1.types_pb2 import FINISH_REASON_LENGTH, Group
 from groupmesh_trainer.episodes import shaped_reward
 
@@ -65,11 +66,42 @@ def batch_metrics(groups: Sequence[Group], step: int, config: Config) -> dict[st
         "staleness_max": max(ages, default=0),
         "sampling_seconds": max(group.sampling_seconds for group in groups),
         "scoring_seconds": max(group.scoring_seconds for group in groups),
+        **_episode_metrics(groups),
     }
+
+
+def _episode_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    episodes = [(t, group.slot, n) for group in groups for n, t in enumerate(group.trajectories)]
+    if not episodes:
+        return {}
+    slowest, slot, index = max(episodes, key=lambda entry: entry[0].seconds)
+    metrics = {
+        "slowest_episode_seconds": slowest.seconds,
+        "slowest_episode_slot": slot,
+        "slowest_episode_index": index,
+    }
+    for name in ("generation_seconds", "tool_seconds", "turns"):
+        values = [getattr(trajectory, name) for trajectory, _, _ in episodes]
+        metrics |= {
+            f"{name}_min": min(values),
+            f"{name}_mean": fmean(values),
+            f"{name}_max": max(values),
+        }
+    if uses := [use for trajectory, _, _ in episodes for use in tool_uses(trajectory)]:
+        metrics |= {"tool_calls": len(uses), "tool_calls_valid_share": valid_share(uses)}
+        for outcome, count in Counter(use.outcome for use in uses).items():
+            metrics[
+                f"tool_calls/{ToolOutcome.Name(outcome).removeprefix('TOOL_OUTCOME_').lower()}"
+            ] = count
+    return metrics
 
 
 def _mean(values: Sequence[float]) -> float:
     return fmean(values) if values else float("nan")
+
+
+class TooManyFailures(GroupmeshError):
+    pass
 
 
 class FailureWatch:
@@ -87,7 +119,7 @@ class FailureWatch:
         self._recent.extend(errors(group, self._size) for group in groups)
         reasons = Counter(reason for group in self._recent for reason in group)
         if reasons.total() > self._share * self._size * max(len(self._recent), self._fewest_groups):
-            raise GroupmeshError(
+            raise TooManyFailures(
                 f"{reasons.total()} of the last {len(self._recent) * self._size} episodes failed, "
                 "which is above trainer.max_failed_share. "
                 f"Most often: {reasons.most_common(1)[0][0]}"

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from groupmesh.config import Config
 from groupmesh.seeds import derive_seed
 from groupmesh_trainer.episodes import Episode
+from groupmesh_trainer.prefix_tree import PrefixTree
 
 
 def mini_batches(episodes: Sequence[Episode], step: int, config: Config) -> list[list[Episode]]:
@@ -25,19 +26,25 @@ def mini_batches(episodes: Sequence[Episode], step: int, config: Config) -> list
     return [batch for batch in batches if batch]
 
 
-def _cost(episode: Episode, computed: set[tuple[int, ...]]) -> int:
-    """The tokens that it adds to a pass that has these prompts already."""
-    prompts = {branch.prompt for branch in episode.branches} - computed
-    return sum(map(len, prompts)) + sum(len(branch.tokens) for branch in episode.branches)
+def _added(episode: Episode, tree: PrefixTree) -> int:
+    """The tokens that it adds to a pass."""
+    before = len(tree)
+    for branch in episode.branches:
+        tree.add(branch)
+    return len(tree) - before
 
 
 def rank_share(episodes: Sequence[Episode], rank: int, ranks: int) -> list[Episode]:
-    """Stretches of equal cost, in order so that siblings stay together. One may be empty."""
-    computed: set[tuple[int, ...]] = set()
+    """Stretches with equal tokens, in order so that siblings stay together. One may be empty."""
+    if ranks == 1:
+        return list(episodes)
+    # By prompts alone, since every rank does this for the whole step.
+    prompts: set[tuple[int, ...]] = set()
     costs = []
     for episode in episodes:
-        costs.append(_cost(episode, computed))
-        computed.update(branch.prompt for branch in episode.branches)
+        new = {branch.prompt for branch in episode.branches} - prompts
+        costs.append(sum(map(len, new)) + sum(len(branch.tokens) for branch in episode.branches))
+        prompts |= new
     share, before, total = [], 0, sum(costs)
     for episode, cost in zip(episodes, costs, strict=True):
         if (2 * before + cost) * ranks // (2 * total) == rank:
@@ -50,17 +57,16 @@ def by_count(episodes: Sequence[Episode], size: int) -> list[list[Episode]]:
     return [list(episodes[start : start + size]) for start in range(0, len(episodes), size)]
 
 
-def by_tokens(episodes: Sequence[Episode], budget: int, share_prompts: bool) -> list[list[Episode]]:
-    """An episode that is over the budget goes alone."""
+def by_tokens(episodes: Sequence[Episode], budget: int, packed: bool) -> list[list[Episode]]:
+    """An episode that is over the budget goes alone. Only a `packed` pass shares prefixes."""
     batches: list[list[Episode]] = []
-    computed: set[tuple[int, ...]] = set()
-    used = 0
+    tree, used = PrefixTree(), 0
     for episode in episodes:
-        if not batches or used + _cost(episode, computed) > budget:
+        alone = sum(len(branch.prompt) + len(branch.tokens) for branch in episode.branches)
+        used += _added(episode, tree) if packed else alone
+        if not batches or used > budget:
             batches.append([])
-            computed, used = set(), 0
+            tree = PrefixTree()
+            used = _added(episode, tree) if packed else alone
         batches[-1].append(episode)
-        used += _cost(episode, computed)
-        if share_prompts:
-            computed.update(branch.prompt for branch in episode.branches)
     return batches

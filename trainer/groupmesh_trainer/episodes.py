@@ -37,8 +37,10 @@ class Episode:
 
 def shaped_reward(trajectory: pb.Trajectory, config: Config) -> float:
     algorithm = config.algorithm
+    # `response_length` bounds each sequence, not their sum.
+    lengths = (sum(len(s.sampled.logprobs) for s in q.segments) for q in trajectory.sequences)
     return trajectory.reward.value + overlong_penalty(
-        sampled_tokens(trajectory),
+        max(lengths, default=0),
         config.rollout.response_length,
         algorithm.overlong_share,
         algorithm.overlong_penalty or 1.0,

@@ -3,39 +3,90 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import safetensors.torch
+
 from groupmesh.config import Config
-from groupmesh.models.weights import read_weights
-from groupmesh.runs.checkpoints import Checkpoint, commit_checkpoint
+from groupmesh.hardware import engine_kind
+from groupmesh.runs.checkpoints import Checkpoint, commit_checkpoint, prune_checkpoints
+from groupmesh.runs.policies import weights_file
+from groupmesh.runs.storage import commit
 from groupmesh.v1.types_pb2 import Group, PolicyVersion
-from groupmesh_trainer.episodes import to_episodes
+from groupmesh_trainer.episodes import Episode, to_episodes
 from groupmesh_trainer.optimizer import Optimizer
 from groupmesh_trainer.plugins import load_plugins
 from groupmesh_trainer.policy import Policy
+from groupmesh_trainer.probe import make_probe
 from groupmesh_trainer.ranks import Ranks
+from groupmesh_trainer.saving import Saver, wait_for_files, whole_or_absent
 from groupmesh_trainer.update import Updater
 
 
 class Learner:
-    """There is no random state to save: dropout is off, and shuffles are seeded by the step."""
+    """Every rank calls each method.
+
+    There is no random state to save: dropout is off, and shuffles are seeded by the step.
+    """
 
     def __init__(self, config: Config, ranks: Ranks) -> None:
         load_plugins(config.algorithm)
-        self._config = config
-        self.policy = Policy(config, ranks.device)
+        self._config, self._ranks = config, ranks
+        self.policy = Policy(config, ranks)
         self.optimizer = Optimizer(self.policy, config.trainer, ranks)
+        self.saver = Saver()
         self._updater = Updater(self.policy, self.optimizer, config, ranks)
+        self._latest: list[Episode] = []
+        probe = config.engine.probe
+        self._probes = engine_kind(config.engine) != "builtin" if probe is None else probe
         self.step = 0
 
     def learn(self, groups: Sequence[Group]) -> dict[str, float]:
         self.step += 1
-        return self._updater.update(to_episodes(groups, self._config), self.step)
+        self._latest = to_episodes(groups, self._config)
+        return self._updater.update(self._latest, self.step)
+
+    def publish(self, folder: Path, version: PolicyVersion) -> PolicyVersion:
+        """Full weights are rounded to the precision that engines use."""
+        if self._probes:
+            version.probe.CopyFrom(make_probe(self.policy, self._latest))
+        tensors = self.policy.gather(exact=False)
+        if self._ranks.rank:
+            return version
+        with whole_or_absent(folder):
+            return self.policy.write(folder, version, tensors)
 
     def save(self, folder: Path, version: PolicyVersion) -> None:
-        self.policy.save(folder / "weights", version, exact=True)
-        state = self.optimizer.save(folder / "optimizer.safetensors")
-        commit_checkpoint(folder, self.step, state)
+        """Copies the state, and leaves the writing to the saver's thread."""
+        self.saver.wait()
+        ranks, step, sharded = self._ranks, self.step, self.policy.sharded
+        weights = self.policy.gather(exact=True)
+        if ranks.rank and not sharded:
+            return
+        moments, state = self.optimizer.copy_state()
+        parts = [
+            folder / f"optimizer-{rank}.safetensors"
+            for rank in range(ranks.count if sharded else 1)
+        ]
+
+        def write() -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            with whole_or_absent(folder):
+                draft = parts[ranks.rank].with_suffix(".draft")
+                safetensors.torch.save_file(moments, draft)
+                commit(draft, parts[ranks.rank])
+                if ranks.rank:
+                    return
+                self.policy.write(folder / "weights", version, weights)
+                wait_for_files(parts)
+                commit_checkpoint(folder, step, state | {"parts": len(parts)})
+            prune_checkpoints(folder, step, self._config.trainer.keep_checkpoints)
+
+        self.saver.start(write)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        self.policy.restore(read_weights(checkpoint.policy))
-        self.optimizer.restore(checkpoint.folder / "optimizer.safetensors", checkpoint.state)
+        """At any number of ranks, sharded or not. Each reads only its own rows."""
+        folder, state = checkpoint.folder, checkpoint.state
+        self.policy.restore(weights_file(folder / "weights", checkpoint.policy.kind))
+        self.optimizer.restore(
+            [folder / f"optimizer-{n}.safetensors" for n in range(state["parts"])], state
+        )
         self.step = checkpoint.step

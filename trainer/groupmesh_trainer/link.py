@@ -9,6 +9,8 @@ import grpc
 
 from groupmesh import rpc
 from groupmesh.v1 import training_pb2 as pb
+from groupmesh.v1.engines_pb2 import SetAsleepRequest
+from groupmesh.v1.engines_pb2_grpc import GatewayServiceStub
 from groupmesh.v1.training_pb2_grpc import TrainingServiceStub
 from groupmesh.v1.types_pb2 import Group, PolicyVersion
 
@@ -16,11 +18,11 @@ T = TypeVar("T")
 
 
 class Fenced(Exception):
-    """Another trainer has attached, or the run has ended."""
+    """Another trainer has attached, the run has ended, or Redis has lost it."""
 
 
 class Link:
-    def __init__(self, coordinator: str, run: str) -> None:
+    def __init__(self, coordinator: str, run: str, gateway: str) -> None:
         self.run = run
         self.attempt = secrets.token_hex(4)
         self._token = secrets.token_hex(16)
@@ -28,6 +30,7 @@ class Link:
         self.loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self.loop)
         self._stub = TrainingServiceStub(rpc.connect(coordinator))
+        self._gateway = gateway
 
     def attach(self) -> None:
         self._wait(rpc.call(self._stub.Attach, pb.AttachRequest(run=self.run, token=self._token)))
@@ -44,15 +47,26 @@ class Link:
         request = pb.ReadBatchRequest(run=self.run, step=step, wait_seconds=wait_seconds)
         return [reply.group for reply in self._wait(rpc.collect(self._stub.ReadBatch, request))]
 
-    def finish(self, error: str = "", user_error: bool = False) -> None:
+    def set_engines(self, asleep: bool) -> None:
+        async def call() -> None:
+            async with rpc.connect(self._gateway) as channel:
+                await rpc.call(
+                    GatewayServiceStub(channel).SetAsleep, SetAsleepRequest(asleep=asleep)
+                )
+
+        self._wait(call())
+
+    def finish(self, error: str = "", user_error: bool = False, reject: bool = False) -> None:
         token = self._token if self._attached else ""
-        request = pb.FinishRunRequest(run=self.run, error=error, user_error=user_error, token=token)
+        request = pb.FinishRunRequest(
+            run=self.run, error=error, user_error=user_error, token=token, reject_groups=reject
+        )
         self._wait(rpc.call(self._stub.FinishRun, request))
 
     def _wait(self, call: Coroutine[Any, Any, T]) -> T:
         try:
             return self.loop.run_until_complete(call)
         except grpc.aio.AioRpcError as error:
-            if error.code() == grpc.StatusCode.ABORTED:
+            if error.code() in (grpc.StatusCode.ABORTED, grpc.StatusCode.NOT_FOUND):
                 raise Fenced(error.details()) from None
             raise

@@ -23,6 +23,8 @@ class Distribution:
     temperature: float
     top_p: float
     entropy_gradient: bool = False
+    #: Measures the likeliest token in place of the target.
+    greedy: bool = False
 
     def measure(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The targets' logprobs, and the entropies."""
@@ -34,14 +36,32 @@ class Distribution:
         log_probs = scaled.log_softmax(-1)
         with torch.set_grad_enabled(self.entropy_gradient and torch.is_grad_enabled()):
             entropy = -(log_probs.exp() * log_probs).sum(-1)
+        if self.greedy:
+            return log_probs.amax(-1), entropy
         return log_probs.gather(1, targets[:, None])[:, 0], entropy
 
 
-def sampled_log_probs(
-    model: Any, branches: Sequence[Branch], distribution: Distribution, packed: bool
+class Scorer(torch.nn.Module):
+    """A module, since FSDP gathers the parameters outside the layers as its root is called."""
+
+    def __init__(self, model: Any, device: torch.device, packed: bool) -> None:
+        super().__init__()
+        self.model, self._device, self._packed = model, device, packed
+
+    def forward(
+        self, branches: Sequence[Branch], distribution: Distribution
+    ) -> tuple[Tensor, Tensor]:
+        """Logprobs and entropies, flat and in the order of the branches."""
+        return _sampled_log_probs(self.model, self._device, branches, distribution, self._packed)
+
+
+def _sampled_log_probs(
+    model: Any,
+    device: torch.device,
+    branches: Sequence[Branch],
+    distribution: Distribution,
+    packed: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Logprobs and entropies, flat and in the order of the branches."""
-    device = model.device
     targets = torch.tensor([b.tokens[i] for b in branches for i in b.sampled], device=device)
     head: Callable[[Tensor], Tensor]
     if packed:
@@ -51,7 +71,7 @@ def sampled_log_probs(
         )
         states, head = output.last_hidden_state[0].index_select(0, pack.predictors), model.lm_head
     else:
-        states, head = _padded_logits(model, branches), torch.nn.Identity()
+        states, head = _padded_logits(model, device, branches), torch.nn.Identity()
 
     def measure(chunk: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor]:
         return distribution.measure(head(chunk), chunk_targets)
@@ -66,9 +86,9 @@ def sampled_log_probs(
     return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
 
 
-def _padded_logits(model: Any, branches: Sequence[Branch]) -> Tensor:
+def _padded_logits(model: Any, device: torch.device, branches: Sequence[Branch]) -> Tensor:
     """For any causal model. Padding is on the right, where no real token can see it."""
-    rows = [torch.tensor(b.prompt + b.tokens[:-1], device=model.device) for b in branches]
+    rows = [torch.tensor(b.prompt + b.tokens[:-1], device=device) for b in branches]
     logits: Tensor = model(
         input_ids=pad_sequence(rows, batch_first=True),
         attention_mask=pad_sequence([torch.ones_like(row) for row in rows], batch_first=True),

@@ -1,81 +1,49 @@
-"""The training loop. Rank 0 leads: it talks to the mesh and writes files. The others follow."""
+"""The training loop of rank 0, which talks to the mesh and writes the records."""
 
 import asyncio
-import json
 import logging
 import shutil
-import threading
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
-from groupmesh.config import Config
+from groupmesh import tracing
 from groupmesh.evaluation import Evaluator
-from groupmesh.runs.checkpoints import (
-    Checkpoint,
-    latest_checkpoint,
-    prune_checkpoints,
-    versioned,
-    versions,
-)
+from groupmesh.hardware import shares_gpu
+from groupmesh.runs.checkpoints import branch_from_latest, versioned, versions
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.records import RecordFile
-from groupmesh.v1.training_pb2 import Batch
 from groupmesh.v1.types_pb2 import Group, PolicyVersion
 from groupmesh_trainer.accounting import FailureWatch, batch_metrics, ledger_line
-from groupmesh_trainer.learner import Learner
 from groupmesh_trainer.link import Link
-from groupmesh_trainer.ranks import Ranks
+from groupmesh_trainer.team import Team
 
 log = logging.getLogger(__name__)
-# Between batches, rank 0 keeps sending an empty one, so that a long wait times nobody out.
-_END = b"end"
-
-
-def follow(learner: Learner, ranks: Ranks) -> None:
-    message = ranks.share(b"")
-    if message not in (b"", _END):
-        folder, step, state = json.loads(message)
-        learner.restore(Checkpoint(Path(folder), step, state))
-    while message != _END:
-        if (message := ranks.share(b"")) not in (b"", _END):
-            learner.learn(Batch.FromString(message).groups)
-    ranks.leave()
-
-
-def release_followers(ranks: Ranks) -> None:
-    ranks.share(_END)
-    ranks.leave()
 
 
 class Leader:
     def __init__(
-        self,
-        learner: Learner,
-        ranks: Ranks,
-        link: Link,
-        directory: RunDirectory,
-        evaluator: Evaluator,
-        stop: threading.Event,
+        self, team: Team, link: Link, directory: RunDirectory, evaluator: Evaluator
     ) -> None:
-        self._learner, self._ranks, self._link = learner, ranks, link
-        self._directory, self._evaluator, self._stop = directory, evaluator, stop
-        self._config: Config = evaluator.config
+        self._team, self._learner, self._link = team, team.learner, link
+        self._directory, self._evaluator, self._config = directory, evaluator, evaluator.config
         self._failures = FailureWatch(self._config)
+        self._takes_turns = shares_gpu(self._config)
         self._latest_metrics: dict[str, float] = {}
+        self._stopping = False
 
         link.attach()
-        chosen = latest_checkpoint(directory.checkpoints)
-        choice = json.dumps([str(chosen.folder), chosen.step, chosen.state]) if chosen else ""
-        ranks.share(choice.encode())
-        if chosen:
-            learner.restore(chosen)
+        if chosen := branch_from_latest(directory.checkpoints, link.attempt):
+            team.restore(chosen)
             log.info("resuming from %s", chosen.folder)
-        self._saved_step = learner.step
-        self._metrics = RecordFile(directory.metrics, learner.step)
-        self._ledger = RecordFile(directory.ledger, learner.step)
-        self._evaluations = RecordFile(directory.evaluations, learner.step if chosen else -1)
+        # The step of the last checkpoint that was begun, and of the last that was committed.
+        self._saving_step = self._saved_step = step = self._learner.step
+        self._metrics = RecordFile(directory.metrics, step)
+        self._ledger = RecordFile(directory.ledger, step)
+        self._evaluations = RecordFile(directory.evaluations, step if chosen else -1)
+        for _, folder in versions(directory.weights):
+            shutil.rmtree(folder, ignore_errors=True)
         self._policy = self._publish()
+        self._set_engines(asleep=False)
 
     def run(self) -> bool:
         """True if the run is complete, and False if it was stopped."""
@@ -87,31 +55,40 @@ class Leader:
                 self._checkpoint()
             ended += self._evaluate()
         self._checkpoint()
-        self._sync()
-        return not self._stop.is_set()
+        self._learner.saver.wait()
+        if not self._stopping:
+            self._sync()
+        return not self._stopping
+
+    def _should_stop(self) -> bool:
+        self._stopping = self._team.should_stop()
+        return self._stopping
 
     def _next_batch(self) -> list[Group]:
         """Empty if the trainer has been told to stop."""
-        while not self._stop.is_set():
+        while not self._should_stop():
             self._sync()
             if groups := self._link.read(self._learner.step + 1, wait_seconds=1):
                 self._failures.check(groups)
                 return groups
-            self._ranks.share(b"")
         return []
 
     def _train(self, groups: Sequence[Group], previous_end: float) -> float:
         """Returns when the step ended."""
-        arrived = time.monotonic()
-        self._ranks.share(Batch(groups=groups).SerializeToString())
-        update = self._learner.learn(groups)
-        updated, step = time.monotonic(), self._learner.step
-        self._sync()  # A trainer that has been fenced finds out before it writes anything.
-        self._policy = self._publish()
+        arrived, step = time.monotonic(), self._learner.step + 1
+        attributes = {"groupmesh.run": self._link.run, "groupmesh.step": step}
+        with tracing.span("train step", "", attributes, [g.traceparent for g in groups]):
+            self._set_engines(asleep=True)
+            update = self._team.learn(groups)
+            updated = time.monotonic()
+            self._sync()  # A trainer that has been fenced finds out before it writes anything.
+            self._policy = self._publish()
+            self._set_engines(asleep=False)
         ended = time.monotonic()
         self._latest_metrics = {
             **update,
             **batch_metrics(groups, step, self._config),
+            "ranks": self._team.ranks.count,
             "wait_seconds": arrived - previous_end,
             "update_seconds": updated - arrived,
             "publish_seconds": ended - updated,
@@ -121,8 +98,17 @@ class Leader:
         self._metrics.append({"step": step, **self._latest_metrics})
         return ended
 
+    def _set_engines(self, *, asleep: bool) -> None:
+        if self._takes_turns:
+            if not asleep:
+                self._learner.policy.release_cache()
+            self._link.set_engines(asleep)
+
     def _sync(self) -> None:
-        self._link.sync(self._policy, self._saved_step, self._latest_metrics)
+        if self._learner.saver.check():
+            self._saved_step = self._saving_step
+        saved = min(self._saved_step, self._policy.step)
+        self._link.sync(self._policy, saved, self._latest_metrics)
 
     def _version(self) -> PolicyVersion:
         return PolicyVersion(
@@ -130,27 +116,25 @@ class Leader:
         )
 
     def _publish(self) -> PolicyVersion:
-        """Also deletes the versions that no open slot can be pinned to."""
-        step, parent = self._learner.step, self._directory.weights
-        for old_step, old in versions(parent):
-            too_old = old_step < step - self._config.rollout.max_staleness
-            if too_old or old != versioned(parent, old_step, self._link.attempt):
-                shutil.rmtree(old, ignore_errors=True)
+        """Also deletes our version that no open slot can be pinned to any more."""
+        step, parent, attempt = self._learner.step, self._directory.weights, self._link.attempt
+        expired = step - self._config.rollout.max_staleness - 1
+        shutil.rmtree(versioned(parent, expired, attempt), ignore_errors=True)
         if step == 0:
             return self._version()  # The base model, which engines have already.
-        folder = versioned(parent, step, self._link.attempt)
-        return self._learner.policy.save(folder, self._version(), exact=False)
+        return self._team.publish(versioned(parent, step, attempt), self._version())
 
     def _checkpoint(self) -> None:
         step = self._learner.step
-        if step == self._saved_step:
+        if step == self._saving_step:
             return
         for record in (self._metrics, self._ledger, self._evaluations):
             record.make_durable()
-        folder = versioned(self._directory.checkpoints, step, self._link.attempt)
-        self._learner.save(folder, self._version())
-        self._saved_step = step
-        prune_checkpoints(folder, step, self._config.trainer.keep_checkpoints)
+        self._team.save(
+            versioned(self._directory.checkpoints, step, self._link.attempt), self._version()
+        )
+        # Saving began by waiting for the one before.
+        self._saved_step, self._saving_step = self._saving_step, step
 
     def _evaluate(self) -> float:
         """If one is due. Returns the time that it took."""
@@ -161,8 +145,7 @@ class Leader:
         started, loop = time.monotonic(), self._link.loop
         job = loop.create_task(self._evaluator.evaluate(self._policy))
         while not loop.run_until_complete(asyncio.wait([job], timeout=1))[0]:
-            self._ranks.share(b"")
-            if self._stop.is_set():
+            if self._should_stop():
                 job.cancel()
         if not job.cancelled():
             self._evaluations.append(job.result())

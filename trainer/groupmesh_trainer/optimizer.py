@@ -1,14 +1,16 @@
 """AdamW with a schedule, clipping, loss scaling for float16, and a sum across ranks."""
 
 import math
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import safetensors
 import torch
 from torch import Tensor
 
 from groupmesh.config.schema import Trainer
+from groupmesh_trainer import sharding
 from groupmesh_trainer.policy import Policy
 from groupmesh_trainer.ranks import Ranks
 
@@ -28,11 +30,13 @@ class Optimizer:
         self._settings = settings
         self._ranks = ranks
         self._parameters = policy.parameters
+        self._sharded = policy.sharded
         tensors = list(self._parameters.values())
-        # Every gradient is a view of one buffer. A rank with no work then adds zeros, and ranks
-        # meet once for each update, however many micro-batches each has.
-        self.gradient = torch.zeros(sum(p.numel() for p in tensors), device=policy.device)
-        for p, view in zip(tensors, self.gradient.split([p.numel() for p in tensors]), strict=True):
+        # Unless FSDP owns them, every gradient is a view of one buffer. A rank with no work then
+        # adds zeros, and ranks meet once for each update, however many micro-batches each has.
+        viewed = [] if self._sharded else tensors
+        self.gradient = torch.zeros(sum(p.numel() for p in viewed), device=policy.device)
+        for p, view in zip(viewed, self.gradient.split([p.numel() for p in viewed]), strict=False):
             p.grad = view.view_as(p)
         groups: list[dict[str, Any]] = [
             {"params": [p for p in tensors if p.ndim > 1]},
@@ -40,20 +44,25 @@ class Optimizer:
         ]
         self._adamw = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
         self._scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.half)
-        self._scaler.scale(self.gradient[0])  # Sets it up, for a rank that has no work.
+        self._scaler.scale(self.gradient.sum())  # Sets it up, for a rank that has no work.
 
     def clear(self) -> None:
         self.gradient.zero_()
+        if self._sharded:
+            self._adamw.zero_grad()
 
     def accumulate(self, loss: Tensor) -> None:
-        self._scaler.scale(loss).backward()
+        # Each rank's loss is its part of the whole, and FSDP would take their mean.
+        self._scaler.scale(loss * self._ranks.count if self._sharded else loss).backward()
 
     def apply(self, step: int) -> float:
         """Returns the norm before clipping. If that is not finite, the weights stay as they are."""
-        self._ranks.sum(self.gradient)
+        if not self._sharded:
+            self._ranks.sum(self.gradient)
         self._scaler.unscale_(self._adamw)
         tensors = list(self._parameters.values())
-        norm = torch.nn.utils.get_total_norm([p.grad for p in tensors if p.grad is not None])
+        gradients = [p.grad for p in tensors if p.grad is not None]
+        norm = sharding.whole(torch.nn.utils.get_total_norm(gradients))
         if norm.isfinite():
             if self._settings.max_grad_norm:
                 torch.nn.utils.clip_grads_with_norm_(tensors, self._settings.max_grad_norm, norm)
@@ -63,19 +72,32 @@ class Optimizer:
         self._scaler.update()
         return float(norm)
 
-    def save(self, path: Path) -> dict[str, Any]:
-        """Returns the part of the state that is not tensors."""
+    def copy_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """This rank's rows of the tensors, and the rest."""
         tensors = {
-            f"{name}/{key}": value.cpu()
+            f"{name}/{key}": sharding.local_part(value).to("cpu", copy=True)
             for name, parameter in self._parameters.items()
             for key, value in self._adamw.state.get(parameter, {}).items()
         }
-        safetensors.torch.save_file(tensors, path)
-        return {"scaler": self._scaler.state_dict()}
+        return tensors, {"scaler": self._scaler.state_dict()}
 
-    def restore(self, path: Path, state: dict[str, Any]) -> None:
-        for label, value in safetensors.torch.load_file(path).items():
-            name, _, key = label.rpartition("/")
-            self._adamw.state[self._parameters[name]][key] = value.to(self.gradient, copy=True)
+    @torch.no_grad()
+    def restore(self, paths: list[Path], state: dict[str, Any]) -> None:
+        with ExitStack() as stack:
+            files = [stack.enter_context(safetensors.safe_open(path, "pt")) for path in paths]
+            for label in files[0].keys():  # noqa: SIM118 (not a dict)
+                name, _, key = label.rpartition("/")
+                parameter = self._parameters[name]
+                if key == "step":
+                    value = files[0].get_tensor(label).to(self.gradient, copy=True)
+                else:
+                    value, rows = (
+                        torch.zeros_like(parameter),
+                        sharding.own_rows(parameter, self._ranks),
+                    )
+                    sharding.copy_rows(
+                        sharding.local_part(value), rows, [f.get_slice(label) for f in files]
+                    )
+                self._adamw.state[parameter][key] = value
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])

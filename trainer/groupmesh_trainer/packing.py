@@ -1,8 +1,8 @@
-"""Lays branches end to end, each prompt once, and attends as if every one stood alone."""
+"""Lays branches end to end, each common prefix once, and attends as if every one stood alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,8 +10,16 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from groupmesh_trainer.episodes import Branch
+from groupmesh_trainer.prefix_tree import PrefixTree
 
 PACKED_ATTENTION = "groupmesh_packed"
+
+
+class _Stretch(NamedTuple):
+    """The end of a branch, from where it parts with all earlier ones."""
+
+    sees: list[int]  # The places of the whole branch.
+    length: int
 
 
 @dataclass(frozen=True)
@@ -24,16 +32,15 @@ class _Block:
     real: Tensor  # Which of the flattened queries are not padding.
 
     @classmethod
-    def of(cls, stretches: Sequence[tuple[range, range]], device: torch.device) -> "_Block":
-        """Each stretch is what it sees before itself, and then itself."""
-        spans = [[prior.start, len(prior), own.start, len(own)] for prior, own in stretches]
-        prior_start, prior, start, length = torch.tensor(spans, device=device).T[..., None]
-        query = torch.arange(max(len(own) for _, own in stretches), device=device)
-        key = torch.arange(max(len(prior) + len(own) for prior, own in stretches), device=device)
-        last = start + length - 1
+    def of(cls, stretches: Sequence["_Stretch"], device: torch.device) -> "_Block":
+        longest, most_seen = (max(s.length for s in stretches), max(len(s.sees) for s in stretches))
+        keys = [s.sees + s.sees[-1:] * (most_seen - len(s.sees)) for s in stretches]
+        spans = [[len(s.sees) - s.length, s.length, s.sees[-1]] for s in stretches]
+        prior, length, last = torch.tensor(spans, device=device).T[..., None]
+        query, key = torch.arange(longest, device=device), torch.arange(most_seen, device=device)
         return cls(
-            queries=(start + query).minimum(last),
-            keys=torch.where(key < prior, prior_start + key, start + key - prior).minimum(last),
+            queries=(last - length + 1 + query).minimum(last),
+            keys=torch.tensor(keys, device=device),
             mask=(key <= (prior + query)[..., None])[:, None],
             real=(query < length).flatten().nonzero()[:, 0],
         )
@@ -58,41 +65,38 @@ class _Block:
 
 class Pack:
     def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
+        tree = PrefixTree()
         tokens: list[int] = []
         positions: list[int] = []
-
-        def place(ids: Sequence[int], first_position: int) -> range:
-            tokens.extend(ids)
-            positions.extend(range(first_position, first_position + len(ids)))
-            return range(len(tokens) - len(ids), len(tokens))
-
-        prompts = {prompt: place(prompt, 0) for prompt in dict.fromkeys(b.prompt for b in branches)}
-        tails, predictors = [], []
-        for branch in branches:
-            prompt = prompts[branch.prompt]
-            if tail := place(branch.tokens[:-1], len(prompt)):
-                tails.append((prompt, tail))
-            predictors += [tail[index - 1] if index else prompt[-1] for index in branch.sampled]
+        stretches, predictors = [], []
+        # Prompts first, since they are alike in length, as are the answers that follow.
+        prompts = [Branch(prompt, (), ()) for prompt in dict.fromkeys(b.prompt for b in branches)]
+        for branch in (*prompts, *branches):
+            places = tree.add(branch)
+            if new := len(tree) - len(tokens):
+                tokens += (branch.prompt + branch.tokens[:-1])[-new:]
+                positions += range(len(places) - new, len(places))
+                stretches.append(_Stretch(places, new))
+            predictors += [places[len(branch.prompt) - 1 + index] for index in branch.sampled]
 
         self.tokens = torch.tensor([tokens], device=device)
         self.positions = torch.tensor([positions], device=device)
         #: For each sampled token, the place whose output predicts it.
         self.predictors = torch.tensor(predictors, device=device)
-        heads = [(range(0), prompt) for prompt in prompts.values()]
-        self.blocks = [_Block.of(run, device) for part in (heads, tails) for run in _alike(part)]
+        self.blocks = [_Block.of(run, device) for run in _alike(stretches)]
 
 
-def _alike(stretches: list[tuple[range, range]]) -> list[list[tuple[range, range]]]:
-    """Consecutive runs in which padding at most doubles the work, unless it is small anyway."""
-    runs: list[list[tuple[range, range]]] = []
+def _alike(stretches: list[_Stretch]) -> list[list[_Stretch]]:
+    """Consecutive runs in which padding adds at most half to the work, unless it is small."""
+    runs: list[list[_Stretch]] = []
     work = queries = keys = 0
-    for prior, own in stretches:
-        sees = len(prior) + len(own)
-        work, queries, keys = work + len(own) * sees, max(queries, len(own)), max(keys, sees)
-        if not runs or (len(runs[-1]) + 1) * queries * keys > max(2 * work, 2**16):
+    for stretch in stretches:
+        own, sees = stretch.length, len(stretch.sees)
+        work, queries, keys = work + own * sees, max(queries, own), max(keys, sees)
+        if not runs or (len(runs[-1]) + 1) * queries * keys > max(1.5 * work, 2**14):
             runs.append([])
-            work, queries, keys = len(own) * sees, len(own), sees
-        runs[-1].append((prior, own))
+            work, queries, keys = own * sees, own, sees
+        runs[-1].append(stretch)
     return runs
 
 

@@ -29,4 +29,4 @@ def load_plugins(algorithm: Algorithm) -> None:
 
 if __name__ == "__main__":
     stored = Path(sys.argv[1]).read_bytes()
-    run_process(lambda: load_plugins(Config.model_validate_json(stored).algorithm))
+    run_process("trainer", lambda: load_plugins(Config.model_validate_json(stored).algorithm))

@@ -1,7 +1,7 @@
 """The model being trained: its adapter or master weights, its reference, and its files."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +18,19 @@ from groupmesh.models.files import locate_model
 from groupmesh.models.loading import is_plain_decoder, load_model, pick_dtype
 from groupmesh.runs.policies import seal_policy, weights_file
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_FULL, WEIGHTS_KIND_LORA, PolicyVersion
-from groupmesh_trainer.episodes import Episode
-from groupmesh_trainer.log_probs import Distribution, sampled_log_probs
+from groupmesh_trainer import sharding
+from groupmesh_trainer.episodes import Branch, Episode
+from groupmesh_trainer.log_probs import Distribution, Scorer
 from groupmesh_trainer.packing import PACKED_ATTENTION
+from groupmesh_trainer.ranks import Ranks
 
 
 class Policy:
     """Whatever is trained is kept in float32, because bfloat16 rounds small updates away."""
 
-    def __init__(self, config: Config, device: torch.device) -> None:
-        self.device = device
-        self.dtype = pick_dtype(config.dtype, device)
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        self.device, self._ranks, self.sharded = ranks.device, ranks, config.trainer.shard
+        self.dtype = pick_dtype(config.dtype, self.device)
         self._revision = config.model_revision
         self._distribution = Distribution(
             config.rollout.temperature, config.rollout.top_p, config.algorithm.entropy_coef > 0
@@ -40,9 +42,11 @@ class Policy:
             _recompute_activations(self.model)
         torch.manual_seed(config.seed)
         self._adapted = _add_adapter(self.model, lora) if lora else None
-        self._frozen = None
+        self._scorer = self._reference = self._scorer_of(self.model)
         if config.algorithm.kl_coef and not lora:
-            self._frozen = self._load(folder, torch.float32)
+            self._reference = self._scorer_of(
+                self._load(folder, torch.float32).requires_grad_(False)
+            )
         self.parameters: dict[str, Tensor] = {
             name.replace(".default.", "."): parameter  # As PEFT names them in its files.
             for name, parameter in (self._adapted or self.model).named_parameters()
@@ -54,20 +58,37 @@ class Policy:
     ) -> tuple[Tensor, Tensor]:
         """Flat logprobs and entropies. The reference is the base model."""
         branches = [branch for episode in episodes for branch in episode.branches]
-        model = self._frozen if reference and self._frozen else self.model
-        with ExitStack() as stack:
-            if self.dtype != torch.float32:
-                stack.enter_context(torch.autocast(self.device.type, self.dtype))
-            if reference and self._adapted:
-                stack.enter_context(self._adapted.disable_adapter())
-            return sampled_log_probs(model, branches, self._distribution, self.packed)
+        with (
+            self._precision(),
+            _adapter_off(self.model) if reference and self._adapted else nullcontext(),
+        ):
+            log_probs, entropy = (self._reference if reference else self._scorer)(
+                branches, self._distribution
+            )
+        return log_probs, entropy
 
-    def save(self, folder: Path, version: PolicyVersion, *, exact: bool) -> PolicyVersion:
-        """Unless `exact`, full weights are rounded to the precision that engines use."""
+    def likeliest(self, branch: Branch) -> Tensor:
+        """The logprob of the likeliest token at each sampled place."""
+        with self._precision():
+            log_probs: Tensor = self._scorer([branch], Distribution(1, 1, greedy=True))[0]
+        return log_probs
+
+    def gather(self, *, exact: bool) -> dict[str, Tensor]:
+        """Every rank calls it, and rank 0 gets a copy on the host. Unless `exact`, full weights
+        are rounded to the precision that engines use."""
+        dtype = torch.float32 if exact or self._adapted else self.dtype
+        tensors = {}
+        for name, parameter in self.parameters.items():
+            value = sharding.whole(parameter.detach())
+            if self._ranks.rank == 0:
+                tensors[name] = value.to("cpu", dtype, copy=exact)
+        return tensors
+
+    def write(
+        self, folder: Path, version: PolicyVersion, tensors: dict[str, Tensor]
+    ) -> PolicyVersion:
         folder.mkdir(parents=True)
         kind = WEIGHTS_KIND_LORA if self._adapted else WEIGHTS_KIND_FULL
-        dtype = torch.float32 if exact or self._adapted else self.dtype
-        tensors = {name: p.detach().to("cpu", dtype) for name, p in self.parameters.items()}
         safetensors.torch.save_file(tensors, weights_file(folder, kind), {"format": "pt"})
         if self._adapted:
             self._adapted.peft_config["default"].save_pretrained(folder)
@@ -76,15 +97,44 @@ class Policy:
         return seal_policy(folder, described)
 
     @torch.no_grad()
-    def restore(self, tensors: dict[str, Tensor]) -> None:
-        for name, parameter in self.parameters.items():
-            parameter.copy_(tensors[name])
+    def restore(self, path: Path) -> None:
+        with safetensors.safe_open(path, "pt") as file:
+            for name, parameter in self.parameters.items():
+                rows = sharding.own_rows(parameter, self._ranks)
+                sharding.copy_rows(sharding.local_part(parameter), rows, [file.get_slice(name)])
+
+    def release_cache(self) -> None:
+        """For an engine that shares the GPU."""
+        torch.cuda.empty_cache()
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        is_mixed = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype) if is_mixed else nullcontext()
 
     def _load(self, folder: Path, dtype: torch.dtype) -> Any:
-        model = load_model(folder, dtype, self.device)
+        model = load_model(folder, dtype, torch.device("cpu") if self.sharded else self.device)
         if is_plain_decoder(model.config):
             model.set_attn_implementation(PACKED_ATTENTION)
         return model
+
+    def _scorer_of(self, model: Any) -> Scorer:
+        scorer = Scorer(model, self.device, self.packed)
+        if self.sharded:
+            sharding.shard(scorer, self._ranks)
+        return scorer
+
+
+@contextmanager
+def _adapter_off(model: Any) -> Iterator[None]:
+    """By its scale. PEFT's own switch also freezes the parameters, which FSDP would remember."""
+    layers = [module for module in model.modules() if hasattr(module, "set_scale")]
+    try:
+        for layer in layers:
+            layer.set_scale("default", 0)
+        yield
+    finally:
+        for layer in layers:
+            layer.set_scale("default", 1)
 
 
 def _adaptable_layers(model: Any) -> dict[str, torch.nn.Module]:

@@ -4,53 +4,93 @@ import argparse
 import logging
 import os
 import signal
+import sys
 import threading
 from pathlib import Path
 
+from groupmesh import heartbeat, tracing
 from groupmesh.entry import run_process
 from groupmesh.errors import GroupmeshError, UserError
-from groupmesh.evaluation import Evaluator
-from groupmesh.models.loading import pick_device
 from groupmesh.runs.directory import RunDirectory
-from groupmesh_trainer.learner import Learner
-from groupmesh_trainer.link import Fenced, Link
-from groupmesh_trainer.loop import Leader, follow, release_followers
-from groupmesh_trainer.ranks import Ranks
 
 log = logging.getLogger(__name__)
+# Unless the run has ended, a rank that stops asks torchrun to start it again.
+_AGAIN = 75
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("coordinator", "agent-loop", "reward", "run", "directory", "meeting-file"):
-        parser.add_argument(f"--{name}", required=True)
-    arguments = parser.parse_args()
+def train(arguments: argparse.Namespace) -> bool:
+    """True if the run has ended."""
+    # Only now, so that the host hears a heartbeat during these slow imports.
+    from groupmesh.evaluation import Evaluator
+    from groupmesh.models.loading import pick_device
+    from groupmesh_trainer.accounting import TooManyFailures
+    from groupmesh_trainer.elastic.neighbour import watch_neighbour
+    from groupmesh_trainer.elastic.store import CoordinatorStore
+    from groupmesh_trainer.learner import Learner
+    from groupmesh_trainer.link import Fenced, Link
+    from groupmesh_trainer.loop import Leader
+    from groupmesh_trainer.ranks import Ranks
+    from groupmesh_trainer.saving import disk_errors
+    from groupmesh_trainer.team import Team
+
     directory = RunDirectory(Path(arguments.directory))
     config = directory.read().config
     local_rank = int(os.environ["LOCAL_RANK"])
     ranks = Ranks(pick_device(local_rank), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
-    link = Link(arguments.coordinator, arguments.run)
+    log.info("rank %d of %d", ranks.rank, ranks.count)
+    link = Link(arguments.coordinator, arguments.run, arguments.gateway)
+    # Nothing listens on the port, but it is new for each round of the rendezvous.
+    meeting = "/".join(
+        os.environ[name] for name in ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT")
+    )
+    store = CoordinatorStore(arguments.coordinator, arguments.run, f"{meeting}/")
+    if ranks.count > config.trainer.processes:
+        watch_neighbour(store, ranks.rank, ranks.count, config.recovery.deadline)
     try:
         if ranks.device.type == "cuda" and ranks.device.index != local_rank:
             raise UserError("trainer.processes: each process needs a GPU of its own")
-        ranks.join(Path(arguments.meeting_file))
-        learner = Learner(config, ranks)
-        # Rank 0 ends the step that it is in, saves, and tells the others.
-        stop = threading.Event()
-        signal.signal(signal.SIGTERM, lambda *_: stop.set())
-        if ranks.rank:
-            follow(learner, ranks)
-            return
-        workers = (arguments.agent_loop, arguments.reward)
-        evaluator = Evaluator(config, directory.eval_rows, *workers, run=arguments.run)
-        if Leader(learner, ranks, link, directory, evaluator, stop).run():
+        ranks.join(store, even_alone=config.trainer.shard)
+        with disk_errors(directory.root):
+            # Any rank that is told to stop makes all end the step that they are in, and save.
+            team = Team(Learner(config, ranks), ranks, stop := threading.Event())
+            signal.signal(signal.SIGTERM, lambda *_: stop.set())
+            if ranks.rank:
+                return team.follow()
+            workers = (arguments.agent_loop, arguments.reward)
+            evaluator = Evaluator(config, directory.eval_rows, *workers, run=arguments.run)
+            complete = Leader(team, link, directory, evaluator).run()
+        tracing.flush_spans()
+        if complete:
             link.finish()
+        team.dismiss(complete)
+        return complete
     except Fenced as error:
         log.warning("stopping, because %s", error)
+        return False
     except GroupmeshError as error:
-        link.finish(str(error), isinstance(error, UserError))
+        link.finish(str(error), isinstance(error, UserError), isinstance(error, TooManyFailures))
         raise
-    release_followers(ranks)
 
 
-run_process(main)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in (
+        "coordinator",
+        "gateway",
+        "agent-loop",
+        "reward",
+        "run",
+        "directory",
+        "heartbeats",
+    ):
+        parser.add_argument(f"--{name}", required=True)
+    arguments = parser.parse_args()
+    heartbeat.beat_from_a_thread(
+        f"{arguments.heartbeats}/rank-{os.environ['LOCAL_RANK']}-{os.getpid()}"
+    )
+    ended = train(arguments)
+    sys.stderr.flush()
+    os._exit(0 if ended else _AGAIN)  # A process group whose peers have gone may hang as it closes.
+
+
+run_process("trainer", main)

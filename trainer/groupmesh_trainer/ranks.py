@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,21 +15,17 @@ class Ranks:
     rank: int = 0
     count: int = 1
 
-    def join(self, meeting_file: Path) -> None:
+    def join(self, store: Any, even_alone: bool = False) -> None:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        if self.count > 1:
+        if self.count > 1 or even_alone:
             distributed.init_process_group(
                 "nccl" if self.device.type == "cuda" else "gloo",
-                init_method=f"file://{meeting_file}",
+                store=store,
                 rank=self.rank,
                 world_size=self.count,
                 timeout=timedelta(minutes=30),
             )
-
-    def leave(self) -> None:
-        if self.count > 1:
-            distributed.destroy_process_group()
 
     def sum(self, tensor: Tensor) -> Tensor:
         """In place."""

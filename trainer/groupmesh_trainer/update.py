@@ -14,13 +14,14 @@ from groupmesh_trainer import batching
 from groupmesh_trainer.algorithms import Totals, aggregate, kl_penalty, policy_loss
 from groupmesh_trainer.algorithms.corrections import rollout_weights
 from groupmesh_trainer.algorithms.losses import LOSSES, aggregation_for
-from groupmesh_trainer.episodes import Episode
+from groupmesh_trainer.episodes import Branch, Episode
 from groupmesh_trainer.optimizer import Optimizer, learning_rate
 from groupmesh_trainer.policy import Policy
 from groupmesh_trainer.ranks import Ranks
 
 PerEpisode = dict[Episode, Tensor]
 _TOKENS_BEYOND_PROMPT = {"cpu": 384, "cuda": 8192}
+_FILLER = Episode(-1, (Branch((0,), (0, 0), (1,)),), (0.0,), 0.0)
 
 
 class _Tally:
@@ -71,6 +72,9 @@ class Updater:
             totals = Totals(tokens=sum(map(len, batch)), sequences=len(batch))
             self._optimizer.clear()
             for micro_batch in self._micro_batches(computed):
+                if not micro_batch:
+                    self._optimizer.accumulate(0 * self._policy.log_probs([_FILLER])[0].sum())
+                    continue
                 terms = self._terms(micro_batch, totals, old, reference, tally, first=index == 0)
                 self._optimizer.accumulate(terms["loss"])
                 for name, value in terms.items():
@@ -95,8 +99,14 @@ class Updater:
         return [e for e in batch if e.advantage or not self._may_skip] or batch[:1]
 
     def _micro_batches(self, episodes: Sequence[Episode]) -> list[list[Episode]]:
-        """This rank's share."""
-        share = batching.rank_share(episodes, self._ranks.rank, self._ranks.count)
+        """This rank's share. With FSDP every pass is a collective, so empty ones even them up."""
+        own = self._share(episodes, self._ranks.rank)
+        others = range(self._ranks.count) if self._policy.sharded else ()
+        most = max((len(self._share(episodes, rank)) for rank in others), default=0)
+        return own + [[] for _ in range(most - len(own))]
+
+    def _share(self, episodes: Sequence[Episode], rank: int) -> list[list[Episode]]:
+        share = batching.rank_share(episodes, rank, self._ranks.count)
         settings = self._config.trainer
         if settings.micro_batch_size:
             return batching.by_count(share, settings.micro_batch_size)
@@ -112,8 +122,10 @@ class Updater:
         flat = torch.zeros(sum(map(len, episodes)), device=self._policy.device)
         views = dict(zip(episodes, flat.split(list(map(len, episodes))), strict=False))
         for batch in self._micro_batches(episodes):
-            log_probs, _ = self._policy.log_probs(batch, reference=reference)
-            for episode, values in zip(batch, log_probs.split(list(map(len, batch))), strict=True):
+            log_probs, _ = self._policy.log_probs(batch or [_FILLER], reference=reference)
+            for episode, values in zip(
+                batch, log_probs.split(list(map(len, batch)) or 1), strict=False
+            ):
                 views[episode].copy_(values)
         self._ranks.sum(flat)
         return views

@@ -4,42 +4,58 @@ import asyncio
 import secrets
 import time
 
+import grpc
+
 from groupmesh import rpc
+from groupmesh.chat_server import ChatServerError
 from groupmesh.v1.rollout_pb2 import RolloutRequest, RolloutResponse
 from groupmesh.v1.rollout_pb2_grpc import RolloutServiceServicer
 from groupmesh.v1.work_pb2 import ClaimGroupsResponse
-from groupmesh_services.agent_loop.single_turn import SingleTurn, Task
+from groupmesh_services.agent_loop.runner import Runner, Task
 from groupmesh_services.run_cache import RunCache
 from groupmesh_services.serving import Context
-from groupmesh_services.statuses import as_status, require
+from groupmesh_services.statuses import Refusal, as_status, require
 
 MAX_EPISODES = 4096
 
 
 class Rollouts(RolloutServiceServicer):
-    def __init__(self, agents: RunCache[SingleTurn]) -> None:
-        self._agents = agents
+    def __init__(self, runners: RunCache[Runner]) -> None:
+        self._runners = runners
 
     async def fill(self, claim: ClaimGroupsResponse) -> None:
         group, started = claim.group, time.monotonic()
-        agent = await self._agents.for_config(claim.config_json)
-        session = f"{claim.lease.run}/{group.slot}/{len(group.discarded)}"
-        task = Task(group.prompt, group.sampling, claim.policy, session, group.traceparent)
-        group.trajectories.extend(await rpc.gather(agent.run(task, seed) for seed in group.seeds))
+        runner = await self._runners.for_config(claim.config_json)
+        size, name = len(group.seeds), secrets.token_hex(8)
+        task = Task(group.prompt, group.sampling, claim.policy, size, group.traceparent, name)
+        group.trajectories.extend(await rpc.gather(runner.run(task, seed) for seed in group.seeds))
         group.sampling_seconds = time.monotonic() - started
 
     async def Rollout(self, request: RolloutRequest, context: Context) -> None:
         async with as_status(context):
-            require(1 <= len(request.seeds) <= MAX_EPISODES, f"give 1 to {MAX_EPISODES} seeds")
+            size = len(request.seeds)
+            require(1 <= size <= MAX_EPISODES, f"give 1 to {MAX_EPISODES} seeds")
             require(request.prompt.messages, "the prompt has no messages")
-            agent = await self._agents.for_run(request.run)
-            session, trace = secrets.token_hex(8), rpc.incoming_traceparent(context)
-            task = Task(request.prompt, request.sampling, request.policy, session, trace)
-            writing = asyncio.Lock()
+            require(request.sampling.max_tokens > 0, "sampling.max_tokens must be at least 1")
+            runner = await self._runners.for_run(request.run)
+            trace, name = rpc.incoming_traceparent(context), secrets.token_hex(8)
+            task = Task(request.prompt, request.sampling, request.policy, size, trace, name)
+            outbox: asyncio.Queue[RolloutResponse] = asyncio.Queue()
 
             async def episode(index: int, seed: int) -> None:
-                trajectory = await agent.run(task, seed)
-                async with writing:
-                    await context.write(RolloutResponse(index=index, trajectory=trajectory))
+                def send(**content: object) -> None:
+                    outbox.put_nowait(RolloutResponse(index=index, **content))  # type: ignore[arg-type]
 
-            await rpc.gather(episode(index, seed) for index, seed in enumerate(request.seeds))
+                on_event = (lambda event: send(event=event)) if request.send_events else None
+                send(trajectory=await runner.run(task, seed, on_event))
+
+            async def write() -> None:
+                left = size
+                while left:
+                    await context.write(response := await outbox.get())
+                    left -= response.HasField("trajectory")
+
+            try:
+                await rpc.gather([write(), *(episode(*item) for item in enumerate(request.seeds))])
+            except ChatServerError as error:
+                raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, str(error)) from None

@@ -1,12 +1,12 @@
 """The coordinator. GROUPMESH_REDIS_URL names its Redis, which keeps the password out of `ps`."""
 
-import asyncio
 import os
 
 from redis.asyncio import BlockingConnectionPool, Redis
 
-from groupmesh.entry import run_process
+from groupmesh.entry import run_service
 from groupmesh.errors import UserError
+from groupmesh_services.coordinator.rendezvous import Rendezvous
 from groupmesh_services.coordinator.runs import Runs
 from groupmesh_services.coordinator.state import State
 from groupmesh_services.coordinator.training import Training
@@ -19,8 +19,8 @@ async def main() -> None:
     if not (url := os.environ.get("GROUPMESH_REDIS_URL")):
         raise UserError("GROUPMESH_REDIS_URL is not set")
     state = State(Redis.from_pool(BlockingConnectionPool.from_url(url, max_connections=64)))
-    servicers = [Runs(state), Work(state), Training(state)]
+    servicers = [Runs(state), Work(state), Training(state), Rendezvous(state)]
     await serve(arguments.listen, servicers, state.events.listen())
 
 
-run_process(lambda: asyncio.run(main()))
+run_service("coordinator", main)

@@ -1,7 +1,6 @@
 """What a run samples in each slot, and where a submitted group goes next."""
 
 import math
-import secrets
 from dataclasses import dataclass
 
 from groupmesh.config import Config
@@ -57,7 +56,6 @@ class RunPlan:
                 max_tokens=rollout.response_length,
             ),
             seeds=[derive_seed("episode", seed, slot, draw, i) for i in range(rollout.group_size)],
-            traceparent=f"00-{secrets.token_hex(16)}-{secrets.token_hex(8)}-00",
             discarded=stored.discarded,
         )
 
@@ -83,7 +81,8 @@ class RunPlan:
 
 
 def _check(trajectory: Trajectory) -> None:
-    require(sampled_tokens(trajectory), "a trajectory needs at least one sampled token")
+    has_tokens = any(segment.token_ids for segment in sampled_segments(trajectory))
+    require(has_tokens or trajectory.reward.error, "a trajectory needs a sampled token or an error")
     for segments in (sequence.segments for sequence in trajectory.sequences):
         require(
             segments and segments[0].token_ids and not segments[0].HasField("sampled"),

@@ -22,7 +22,7 @@ class Runs(RunServiceServicer):
             name = check_run(f"{request.parent}/runs/{request.run_id}")
             plan = await load_plan(request.directory)
             request_id = request.request_id or secrets.token_hex(16)
-            await self._state.store.create(name, request_id, request.directory, plan.config_json)
+            await self._state.store.create(name, request_id, request.directory, plan.config)
             return pb.CreateRunResponse(run=await self._state.run(name))
 
     async def GetRun(self, request: pb.GetRunRequest, context: Context) -> pb.GetRunResponse:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from redis.asyncio import Redis
 
+from groupmesh.config import Config
 from groupmesh.errors import UserError
 from groupmesh.v1.runs_pb2 import Run, RunState
 from groupmesh.v1.types_pb2 import Group, PolicyVersion
@@ -18,7 +19,19 @@ FORMAT = 1
 ATTEMPTS = 3
 QUEUES = {STAGE_SAMPLE: "sample", STAGE_SCORE: "score"}
 Destination = Literal["sample", "score", "scored"]
-_KEYS = ("meta", "sample", "score", "leases", "pending", "scored", "accepted", "setbacks")
+Ending = Literal["succeeded", "failed", "cancelled"]
+_KEYS = (
+    "meta",
+    "sample",
+    "score",
+    "leases",
+    "pending",
+    "scored",
+    "accepted",
+    "setbacks",
+    "hosts",
+    "rendezvous",
+)
 
 
 @dataclass(frozen=True)
@@ -37,11 +50,18 @@ class Store:
         prelude = sources.pop("prelude")
         self._scripts = {name: redis.register_script(prelude + s) for name, s in sources.items()}
 
-    async def create(self, run: str, request_id: str, directory: str, config_json: str) -> None:
+    async def create(self, run: str, request_id: str, directory: str, config: Config) -> None:
         await self.get(run)  # Refuses a newer format.
         # The index comes first: an extra name in it is harmless, and a missing one is not.
         await self._redis.sadd(_active_key(run), run)
-        await self._run("create", run, request_id, FORMAT, directory, config_json)
+        nodes = (
+            secrets.token_hex(8),
+            config.trainer.max_nodes,
+            int(1000 * max(config.recovery.deadline / 12, 3)),
+        )
+        await self._run(
+            "create", run, request_id, FORMAT, directory, config.model_dump_json(), *nodes
+        )
 
     async def active_runs(self, team: str) -> list[str]:
         return [name.decode() for name in await self._redis.smembers(_active_key(team))]
@@ -68,11 +88,33 @@ class Store:
         request_id: bytes | None = await self._redis.hget(_key(run, "meta"), "request_id")
         return request_id
 
-    async def claim_run(self, run: str, host: str) -> bool:
-        return bool(await self._run("claim_run", run, host))
+    async def claim_run(self, run: str, host: str) -> str:
+        """The launch, or nothing if there is no place."""
+        return str((await self._run("claim_run", run, host) or b"").decode())
 
-    async def finish(self, run: str, token: str, error: str, user_error: bool) -> bool:
-        if not await self._run("finish", run, token, error, int(user_error)):
+    async def keep_run(self, run: str, host: str, launch: str, leave: bool) -> int | None:
+        """The run's step, or None if the host has no place."""
+        step = await self._run("keep_run", run, host, launch, int(leave))
+        return None if step is None else int(step)
+
+    async def value(self, run: str, key: str) -> bytes:
+        return bytes(await self._redis.hget(_key(run, "rendezvous"), key) or b"")
+
+    async def swap(self, run: str, key: str, expected: bytes | None, value: bytes) -> bytes:
+        return bytes(
+            await self._run("swap", run, key, int(expected is not None), expected or b"", value)
+        )
+
+    async def finish(
+        self,
+        run: str,
+        token: str,
+        state: Ending,
+        error: str = "",
+        user_error: bool = False,
+        reject: bool = False,
+    ) -> bool:
+        if not await self._run("finish", run, token, state, error, int(user_error), int(reject)):
             return False
         await self._redis.srem(_active_key(run), run)
         if await self._redis.hget(_key(run, "meta"), "state") in (b"pending", b"running"):

@@ -5,9 +5,8 @@ from collections.abc import AsyncIterator
 import grpc
 
 from groupmesh.v1 import training_pb2 as pb
-from groupmesh.v1.runs_pb2 import Run
 from groupmesh.v1.training_pb2_grpc import TrainingServiceServicer
-from groupmesh_services.coordinator.state import State, check_team, handling
+from groupmesh_services.coordinator.state import State, check_run, check_team, handling
 from groupmesh_services.serving import Context
 from groupmesh_services.statuses import Refusal, require
 
@@ -18,17 +17,24 @@ class Training(TrainingServiceServicer):
         self._store = state.store
 
     async def ClaimRun(self, request: pb.ClaimRunRequest, context: Context) -> pb.ClaimRunResponse:
-        async def claim() -> Run | None:
-            for name in await self._store.active_runs(request.parent):
-                if await self._store.claim_run(name, request.host):
-                    return await self._state.run(name)
+        async def claim() -> pb.ClaimRunResponse | None:
+            for name in sorted(await self._store.active_runs(request.parent)):
+                if launch := await self._store.claim_run(name, request.host):
+                    return pb.ClaimRunResponse(run=await self._state.run(name), launch=launch)
             return None
 
         async with handling(context):
             check_team(request.parent)
             require(request.host, "host is required")
-            run = await self._state.events.wait_for("run", claim, request.wait_seconds)
-            return pb.ClaimRunResponse(run=run)
+            claimed = await self._state.events.wait_for("run", claim, request.wait_seconds)
+            return claimed or pb.ClaimRunResponse()
+
+    async def KeepRun(self, request: pb.KeepRunRequest, context: Context) -> pb.KeepRunResponse:
+        async with handling(context):
+            run = check_run(request.run)
+            step = await self._store.keep_run(run, request.host, request.launch, request.leave)
+            _require_current(step is not None)
+            return pb.KeepRunResponse(step=step or 0)
 
     async def Attach(self, request: pb.AttachRequest, context: Context) -> pb.AttachResponse:
         async with handling(context):
@@ -69,7 +75,12 @@ class Training(TrainingServiceServicer):
             await self._state.run(request.run)
             _require_current(
                 await self._store.finish(
-                    request.run, request.token, request.error, request.user_error
+                    request.run,
+                    request.token,
+                    "failed" if request.error else "succeeded",
+                    request.error,
+                    request.user_error,
+                    request.reject_groups,
                 )
             )
             return pb.FinishRunResponse()

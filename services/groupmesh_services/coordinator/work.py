@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 
 import grpc
 
+from groupmesh import tracing
 from groupmesh.v1 import work_pb2 as pb
 from groupmesh.v1.types_pb2 import Group
 from groupmesh.v1.work_pb2_grpc import WorkServiceServicer
@@ -74,10 +75,17 @@ class Work(WorkServiceServicer):
                     await self._give_up(claim.lease, claim.stored, reason)
                     continue
                 plan = await self._state.plan(run)
+                group = plan.group_for(claim.lease, claim.stored)
+                # Each attempt at sampling begins a trace, which then travels in the group.
+                attributes = {"groupmesh.run": run, "groupmesh.slot": group.slot}
+                with tracing.span(
+                    f"claim to {QUEUES[request.stage]}", group.traceparent, attributes
+                ) as span:
+                    group.traceparent = group.traceparent or span.traceparent
                 responses.append(
                     pb.ClaimGroupsResponse(
                         lease=claim.lease,
-                        group=plan.group_for(claim.lease, claim.stored),
+                        group=group,
                         policy=claim.policy,
                         config_json=plan.config_json,
                     )

@@ -1,1 +1,1 @@
-"""The built-in torch engine, for machines without vLLM."""
+"""An engine process: the built-in engine, vLLM or a user's class, behind one contract."""

@@ -1,46 +1,53 @@
-"""The built-in engine."""
+"""An engine."""
 
-import asyncio
-import logging
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from groupmesh.config import Config
-from groupmesh.entry import run_process
-from groupmesh.models.files import locate_model
-from groupmesh.models.loading import load_model, pick_device, pick_dtype
-from groupmesh_services.engine.servicer import Engine
+from groupmesh.engines import Engine
+from groupmesh.entry import run_service
+from groupmesh.errors import UserError, describe
+from groupmesh.hardware import engine_kind
+from groupmesh.models.files import locate_model, model_limits
+from groupmesh.user_code import import_target
+from groupmesh_services.engine.servicer import EngineServicer
 from groupmesh_services.serving import argument_parser, serve
 
-log = logging.getLogger(__name__)
 
+def build(config: Config, folder: Path, index: int) -> Engine:
+    match kind := engine_kind(config.engine):
+        case "builtin":
+            from groupmesh_services.engine.builtin.engine import BuiltInEngine
 
-def build(config: Config, device_index: int) -> Engine:
-    device = pick_device(device_index)
-    folder = locate_model(config.model, config.model_revision)
-    model = load_model(folder, pick_dtype(config.dtype, device), device)
-    engine = Engine(model, config.engine, config.model_revision or "")
-    log.info("%s on %s in %s", type(engine.runner).__name__, device, model.dtype)
+            return BuiltInEngine(folder, config, index)
+        case "vllm":
+            from groupmesh_services.engine.vllm import VllmEngine
+
+            return VllmEngine(folder, config, index)
+        case "openai":
+            raise UserError("engine.kind: a chat server needs no engine process")
+    try:
+        engine = import_target(kind, Path())(folder, **config.engine.options)
+        if not isinstance(engine, Engine):
+            raise UserError(f"{kind} is not a subclass of groupmesh.engines.Engine")
+    except Exception as error:
+        raise UserError(f"engine.kind: {describe(error)}") from error
     return engine
 
 
 async def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--config", type=Path, required=True, help="a JSON config, for its model")
-    parser.add_argument("--device", type=int, default=0, help="which GPU, if there are any")
+    parser.add_argument("--index", type=int, default=0, help="which GPU, or which of engine.urls")
     arguments = parser.parse_args()
     config = Config.model_validate_json(arguments.config.read_bytes())
-    # One thread does all of the torch work, because each that computes gets its own OpenMP pool.
-    loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1)
-    engine = await loop.run_in_executor(thread, build, config, arguments.device)
-
-    async def sample() -> None:
-        await loop.run_in_executor(thread, engine.scheduler.run)
-
+    folder = locate_model(config.model, config.model_revision, weights=not config.engine.urls)
+    engine = build(config, folder, arguments.index)
     try:
-        await serve(arguments.listen, [engine], sample())
+        await engine.start()
+        servicer = EngineServicer(engine, config, model_limits(folder))
+        await serve(arguments.listen, [servicer], servicer.watch())
     finally:
-        engine.scheduler.stop()
+        await engine.close()
 
 
-run_process(lambda: asyncio.run(main()))
+run_service("engine", main)

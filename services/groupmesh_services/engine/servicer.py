@@ -1,58 +1,106 @@
-"""Checks Generate requests, and passes them to the scheduler's thread."""
+"""Checks requests, and passes them to an engine of any kind with their weights in place."""
 
 import asyncio
 import math
-from typing import Any
+from contextlib import aclosing
 
-from groupmesh.config.schema import Engine as EngineSettings
-from groupmesh.models.loading import is_plain_decoder
-from groupmesh.models.weights import BaseWeights
-from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
+import grpc
+
+from groupmesh import rpc, tracing
+from groupmesh.config import Config
+from groupmesh.engines import Engine, WeightsLost
+from groupmesh.errors import GroupmeshError, describe
+from groupmesh.models.files import ModelLimits
+from groupmesh.v1 import engines_pb2 as pb
+from groupmesh.v1.engines_pb2_grpc import EngineServiceServicer
+from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer
-from groupmesh_services.engine.generic import GenericRunner
-from groupmesh_services.engine.job import Job
-from groupmesh_services.engine.scheduler import Scheduler
-from groupmesh_services.engine.tuned import TunedRunner
+from groupmesh_services.engine.policies import Policies
 from groupmesh_services.serving import Context
 from groupmesh_services.statuses import Refusal, as_status, require
 
+MAX_WAITING = 4096
 # For models, such as state-space ones, that state no limit.
 _DEFAULT_CONTEXT = 2**20
 
 
-class Engine(GenerationServiceServicer):
-    def __init__(self, model: Any, settings: EngineSettings, revision: str = "") -> None:
-        config = model.config.get_text_config()
-        self._revision = revision
-        self._vocabulary = model.get_input_embeddings().num_embeddings
-        self._context = getattr(config, "max_position_embeddings", None) or _DEFAULT_CONTEXT
-        self.runner = TunedRunner(model) if is_plain_decoder(model.config) else GenericRunner(model)
-        self.scheduler = Scheduler(
-            self.runner,
-            BaseWeights(model).under,
-            settings.max_requests,
-            settings.cache_mb * 2**20 // (_cached_values(config) * model.dtype.itemsize),
-        )
+class EngineServicer(GenerationServiceServicer, EngineServiceServicer):
+    def __init__(self, engine: Engine, config: Config, limits: ModelLimits) -> None:
+        self._engine, self._config, self._vocabulary = engine, config, limits.vocabulary
+        self._context = min(filter(None, (engine.context_length, limits.context, _DEFAULT_CONTEXT)))
+        self._policies = Policies(engine)
+        self._requests = 0
+
+    async def watch(self) -> None:
+        """Ends the process if the engine is beyond help, so that it can be started again."""
+        while True:
+            await asyncio.sleep(1)
+            try:
+                await self._engine.status()
+            except GroupmeshError:
+                raise
+            except Exception:
+                continue  # GetStatus reports it, and it may pass.
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:
         async with as_status(context):
             self._check(request)
-            loop = asyncio.get_running_loop()
-            results: asyncio.Queue[GenerateResponse | Refusal] = asyncio.Queue()
-            job = Job(
-                request, self._context, lambda r: loop.call_soon_threadsafe(results.put_nowait, r)
-            )
-            self.scheduler.submit(job)
+            if self._requests >= self._config.engine.max_requests + MAX_WAITING:
+                raise Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, "the engine's queue is full")
+            self._requests += 1
             try:
-                while True:
-                    result = await results.get()
-                    if isinstance(result, Refusal):
-                        raise result
-                    await context.write(result)
-                    if result.finish_reason:
-                        return
+                with tracing.span("sample", rpc.incoming_traceparent(context)):
+                    try:
+                        await self._sample(request, context)
+                    except WeightsLost:
+                        await self._sample(request, context)
+            except (Refusal, grpc.aio.AioRpcError):
+                raise
+            except Exception as error:
+                raise Refusal(grpc.StatusCode.INTERNAL, f"engine: {describe(error)}") from error
             finally:
-                job.done = True
+                self._requests -= 1
+
+    async def GetStatus(
+        self, request: pb.GetStatusRequest, context: Context
+    ) -> pb.GetStatusResponse:
+        try:
+            status = await self._engine.status()
+        except Exception as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, describe(error))
+        status.requests, status.capacity = self._requests, self._config.engine.max_requests
+        status.asleep, status.model = self._policies.asleep, self._config.model
+        status.policies[:] = self._policies.uris
+        return pb.GetStatusResponse(status=status)
+
+    async def Sleep(self, request: pb.SleepRequest, context: Context) -> pb.SleepResponse:
+        async with as_status(context):
+            await asyncio.shield(self._policies.sleep())
+        return pb.SleepResponse()
+
+    async def Wake(self, request: pb.WakeRequest, context: Context) -> pb.WakeResponse:
+        async with as_status(context):
+            await asyncio.shield(self._policies.wake())
+        return pb.WakeResponse()
+
+    async def _sample(self, request: GenerateRequest, context: Context) -> None:
+        room = self._context - len(request.token_ids)
+        request.sampling.max_tokens = min(request.sampling.max_tokens, room)
+        async with self._policies.using(request.policy) as policy:
+            if policy is not request.policy:
+                request.policy.CopyFrom(policy)
+            try:
+                async with aclosing(self._engine.generate(request)) as responses:
+                    async for response in responses:
+                        response.policy.CopyFrom(policy)
+                        response.policy.ClearField("probe")
+                        await context.write(response)
+                        if response.finish_reason:
+                            return
+            except WeightsLost:
+                self._policies.forget(policy)
+                raise
+        raise GroupmeshError("the sample ended without a finish reason")
 
     def _check(self, request: GenerateRequest) -> None:
         ids, sampling = request.token_ids, request.sampling
@@ -61,25 +109,19 @@ class Engine(GenerationServiceServicer):
             len(ids) < self._context,
             f"the prompt has {len(ids)} tokens, and the model's context is {self._context}",
         )
+        for tokens in (ids, request.policy.probe.token_ids):
+            require(
+                not tokens or (min(tokens) >= 0 and max(tokens) < self._vocabulary),
+                f"token ids must be from 0 to {self._vocabulary - 1}",
+            )
         require(
-            min(ids) >= 0 and max(ids) < self._vocabulary,
-            f"token ids must be from 0 to {self._vocabulary - 1}",
-        )
-        require(
-            sampling.temperature == 0 or 1e-4 <= sampling.temperature < math.inf,
-            "temperature must be 0, or at least 0.0001",
+            sampling.temperature == 0 or 0.01 <= sampling.temperature < math.inf,
+            "temperature must be 0, or at least 0.01",
         )
         require(0 < sampling.top_p <= 1, "top_p must be above 0 and at most 1")
         require(sampling.max_tokens > 0, "max_tokens must be at least 1")
+        require(request.chunk_tokens >= 0, "chunk_tokens cannot be negative")
         require(
-            request.policy.base_revision in ("", self._revision),
+            request.policy.base_revision in ("", self._config.model_revision),
             f"the policy's base model is {request.policy.base_revision:.64}, not this engine's",
         )
-
-
-def _cached_values(config: Any) -> int:
-    """Keys and values for one token. It is an estimate for models with unusual attention."""
-    heads = getattr(config, "num_attention_heads", 1)
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    return int(2 * config.num_hidden_layers * kv_heads * width)

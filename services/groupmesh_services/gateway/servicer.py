@@ -1,46 +1,185 @@
-"""Relays Generate streams to the engine that the router picks."""
+"""Relays Generate streams, and continues on another engine when one breaks."""
 
-from collections.abc import Sequence
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 
 import grpc
+from grpc import StatusCode
 
-from groupmesh import rpc
-from groupmesh.v1.generation_pb2 import GenerateRequest
-from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer, GenerationServiceStub
-from groupmesh_services.gateway.router import Router
+from groupmesh import rpc, tracing
+from groupmesh.seeds import derive_seed
+from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
+from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer
+from groupmesh.v1.types_pb2 import FINISH_REASON_STOP
+from groupmesh_services.gateway.admission import Admission
+from groupmesh_services.gateway.pool import Member, Pool
+from groupmesh_services.gateway.router import EngineState, Placement
 from groupmesh_services.serving import Context
-from groupmesh_services.statuses import as_status, require
+from groupmesh_services.statuses import Refusal, as_status, require
 
-MAX_SESSION_CHARACTERS = 512
+MAX_NAME_CHARACTERS = 512
+MAX_REQUESTS = 65536
+_ATTEMPTS = 4
+_WAIT_FOR_AN_ENGINE_SECONDS = 2
+_ENGINE_FAULTS = (
+    StatusCode.UNAVAILABLE,
+    StatusCode.INTERNAL,
+    StatusCode.UNKNOWN,
+    StatusCode.CANCELLED,
+)
+# Another engine may do better, though this one is not to blame.
+_WORTH_ANOTHER = (*_ENGINE_FAULTS, StatusCode.RESOURCE_EXHAUSTED, StatusCode.DATA_LOSS)
+Write = Callable[[GenerateResponse], Awaitable[None]]
+
+
+@dataclass
+class _Progress:
+    sampled: int = 0
+    last: GenerateResponse | None = None
 
 
 class Gateway(GenerationServiceServicer):
-    def __init__(self, engines: Sequence[str]) -> None:
-        self.router = Router(engines)
-        self._stubs = {address: GenerationServiceStub(rpc.connect(address)) for address in engines}
+    def __init__(
+        self,
+        pool: Pool,
+        max_requests: int = MAX_REQUESTS,
+        weights: Mapping[str, float] | None = None,
+        quotas: Mapping[str, int] | None = None,
+    ) -> None:
+        self.pool = pool
+        self.admission = Admission(
+            lambda: pool.capacity,
+            max_requests,
+            {} if weights is None else weights,
+            {} if quotas is None else quotas,
+        )
+        pool.on_change = self.admission.admit
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:
-        """Tries another engine only before the first token, so that none is ever sent twice."""
-        metadata = rpc.trace_metadata(rpc.incoming_traceparent(context))
-        down: set[str] = set()
         async with as_status(context):
-            require(len(request.session) <= MAX_SESSION_CHARACTERS, "session is too long")
-            while True:
-                with self.router.route(request.session, down) as engine:
-                    stream = self._stubs[engine].Generate(
-                        request, timeout=context.time_remaining(), metadata=metadata
-                    )
-                    started = False
-                    try:
-                        async for response in stream:
-                            started = True
-                            # Not a generator, whose clean-up would wait for the garbage collector.
-                            await context.write(response)
-                        return
-                    except grpc.aio.AioRpcError as error:
-                        down.add(engine)
-                        unavailable = error.code() == grpc.StatusCode.UNAVAILABLE
-                        if started or not unavailable or len(down) == len(self._stubs):
-                            raise
-                    finally:
-                        stream.cancel()
+            longest = max(len(request.session), len(request.group), len(request.engine))
+            require(longest <= MAX_NAME_CHARACTERS, "session, group or engine is too long")
+            require(0 <= request.group_size <= 4096, "group_size must be from 0 to 4,096")
+            remaining = context.time_remaining()
+            deadline = None if remaining is None else time.monotonic() + remaining
+            await self.generate(request, context.write, rpc.incoming_traceparent(context), deadline)
+
+    async def generate(
+        self, request: GenerateRequest, write: Write, traceparent: str, deadline: float | None
+    ) -> None:
+        sampling, progress, context = request.sampling, _Progress(), len(request.token_ids)
+        team, most = request.team, max(sampling.max_tokens, 0)
+        with tracing.span(f"text_completion {request.model}", traceparent) as span:
+            await self.admission.enter(team, most)
+            try:
+                await self._relay(request, write, span.traceparent, deadline, progress)
+            finally:
+                self.admission.leave(team, most - progress.sampled)
+            assert progress.last
+            stopped = progress.last.finish_reason == FINISH_REASON_STOP
+            span.set(
+                {
+                    "gen_ai.operation.name": "text_completion",
+                    "gen_ai.request.model": request.model,
+                    "gen_ai.request.max_tokens": most,
+                    "gen_ai.request.temperature": sampling.temperature,
+                    "gen_ai.response.finish_reasons": ("stop" if stopped else "length",),
+                    "gen_ai.usage.input_tokens": context,
+                    "gen_ai.usage.output_tokens": progress.sampled,
+                }
+            )
+
+    async def _relay(
+        self,
+        request: GenerateRequest,
+        write: Write,
+        traceparent: str,
+        deadline: float | None,
+        progress: _Progress,
+    ) -> None:
+        tried: list[EngineState] = []
+        failure: Refusal | None = None
+        while len(tried) < _ATTEMPTS and (placement := await self._place(request, tried)):
+            member = self.pool.members[placement.engine.address]
+            before = progress.sampled
+            try:
+                await self._stream(member, request, write, traceparent, deadline, progress)
+                member.breaker.succeeded()
+                return
+            except Refusal as refusal:
+                if refusal.code not in _WORTH_ANOTHER:
+                    raise
+                failure = refusal
+                if refusal.code in _ENGINE_FAULTS:
+                    member.breaker.failed(time.monotonic())
+                    self.pool.refresh(member)
+            finally:
+                self.pool.router.release(placement)
+            tried.append(placement.engine)
+            if progress.sampled > before:  # The same seed would repeat the first draws.
+                request.seed = derive_seed(request.seed, progress.sampled)
+        raise failure or self._no_engine(request.model)
+
+    async def _place(self, request: GenerateRequest, tried: list[EngineState]) -> Placement | None:
+        router, started = self.pool.router, time.monotonic()
+        placement = router.place(request, request.policy.uri, started, tried)
+        if placement is None and not tried:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_WAIT_FOR_AN_ENGINE_SECONDS):
+                    while placement is None:
+                        await self.pool.changed.wait()
+                        placement = router.place(request, request.policy.uri, time.monotonic())
+        return placement
+
+    def _no_engine(self, model: str) -> Refusal:
+        """Callers wait out UNAVAILABLE, which a model that nobody serves must not cause."""
+        served = {member.state.status.model for member in self.pool.members.values()}
+        if model and served and "" not in served and model not in served:
+            return Refusal(StatusCode.NOT_FOUND, f"no engine serves {model:.200}")
+        return Refusal(StatusCode.UNAVAILABLE, "no engine is available")
+
+    async def _stream(
+        self,
+        member: Member,
+        request: GenerateRequest,
+        write: Write,
+        traceparent: str,
+        deadline: float | None,
+        progress: _Progress,
+    ) -> None:
+        """What has been relayed joins the request's context, so no token is repeated or lost."""
+        stream = member.generation.Generate(
+            request,
+            timeout=deadline and deadline - time.monotonic(),
+            metadata=rpc.trace_metadata(traceparent),
+        )
+        member.streams.add(stream)
+        relayed: list[int] = []
+        try:
+            while (response := await stream.read()) is not grpc.aio.EOF:
+                if response.finish_reason:
+                    response.engine, progress.last = member.state.name, response
+                await write(response)
+                progress.sampled += len(response.token_ids)
+                if response.finish_reason:
+                    return
+                relayed += response.token_ids
+            failure = Refusal(StatusCode.UNAVAILABLE, "the engine's stream ended early")
+        except grpc.aio.AioRpcError as error:
+            code = StatusCode.UNAVAILABLE if error.code() == StatusCode.CANCELLED else error.code()
+            failure = Refusal(code, error.details() or "")
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if not stream.cancelled() or (task and task.cancelling()):
+                raise
+            failure = Refusal(StatusCode.UNAVAILABLE, "the engine has been taken out")
+        finally:
+            member.streams.discard(stream)
+            if not progress.last:
+                stream.cancel()
+        request.token_ids.extend(relayed)
+        request.sampling.max_tokens -= len(relayed)
+        raise failure

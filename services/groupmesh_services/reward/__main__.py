@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from groupmesh.entry import run_process
+from groupmesh.entry import run_service
 from groupmesh.v1.work_pb2 import STAGE_SCORE
 from groupmesh_services.leases import queue_jobs
 from groupmesh_services.reward.rubric import Rubric
@@ -36,4 +36,4 @@ async def main() -> None:
         await asyncio.gather(*(rubric.close() for rubric in rubrics.built()))
 
 
-run_process(lambda: asyncio.run(main()))
+run_service("reward", main)

@@ -1,11 +1,13 @@
-"""The `judge` scorer: asks a language model through a gateway, and reads its verdict."""
+"""The `judge` scorer: asks a language model greedily, and reads its verdict."""
 
 import asyncio
 import re
 from collections.abc import Mapping
 
 from groupmesh import rpc
+from groupmesh.chat_server import ChatServer
 from groupmesh.config.rewards import JudgeOptions
+from groupmesh.messages import Messages
 from groupmesh.models.chat import ChatFormat
 from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
@@ -33,38 +35,54 @@ def verdict(reply: str, choices: Mapping[str, float]) -> Reward:
     return Reward(value=choices[names[(found[-1].lastindex or 1) - 1]])
 
 
-class Judge:
-    """Greedy, and with the base model, so that training cannot change the judge."""
+class GatewayOracle:
+    """The base model, so that training cannot change the judge."""
 
-    def __init__(
-        self, options: JudgeOptions, chat: ChatFormat, address: str, timeout: float
-    ) -> None:
-        self._options, self._chat, self._timeout = options, chat, timeout
-        self._channel = rpc.connect(address)
+    def __init__(self, chat: ChatFormat, address: str, model: str) -> None:
+        self._chat, self._model, self._channel = chat, model, rpc.connect(address)
         self._gateway = GenerationServiceStub(self._channel)
 
+    async def ask(self, messages: Messages, max_tokens: int) -> str:
+        request = GenerateRequest(
+            token_ids=self._chat.encode(messages),
+            sampling=Sampling(temperature=0, top_p=1, max_tokens=max_tokens),
+            stop_token_ids=self._chat.stop_ids,
+            model=self._model,
+        )
+        chunks = await rpc.collect(self._gateway.Generate, request, busy_too=True)
+        return self._chat.decode([token for chunk in chunks for token in chunk.token_ids])
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+
+class ServerOracle(ChatServer):
+    async def ask(self, messages: Messages, max_tokens: int) -> str:
+        return (await self.complete(messages, temperature=0, max_tokens=max_tokens)).text
+
+
+class Judge:
+    def __init__(
+        self, options: JudgeOptions, oracle: GatewayOracle | ServerOracle, timeout: float
+    ) -> None:
+        self._options, self._oracle, self._timeout = options, oracle, timeout
+
     async def start(self) -> None:
-        """The gateway may start later."""
+        """Its server may start later."""
 
     def score(self, request: ScoreRequest) -> asyncio.Future[Reward]:
         return asyncio.ensure_future(self._ask(request))
 
     async def close(self) -> None:
-        await self._channel.close()
+        await self._oracle.close()
 
     async def _ask(self, request: ScoreRequest) -> Reward:
         try:
-            text = question(self._options.prompt, request)
-            generate = GenerateRequest(
-                token_ids=self._chat.encode([{"role": "user", "content": text}]),
-                sampling=Sampling(temperature=0, top_p=1, max_tokens=self._options.max_tokens),
-                stop_token_ids=self._chat.stop_ids,
-            )
+            messages = [{"role": "user", "content": question(self._options.prompt, request)}]
             async with asyncio.timeout(self._timeout):
-                chunks = await rpc.collect(self._gateway.Generate, generate)
+                reply = await self._oracle.ask(messages, self._options.max_tokens)
         except TimeoutError:
             return Reward(error=f"no verdict within scoring.timeout ({self._timeout:g} s)")
         except Exception as error:
             return Reward(error=rpc.reason_for(error))
-        reply = self._chat.decode([token for chunk in chunks for token in chunk.token_ids])
         return verdict(reply, self._options.choices)

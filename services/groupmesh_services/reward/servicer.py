@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 
-from groupmesh import rpc
+from groupmesh import rpc, tracing
 from groupmesh.v1.reward_pb2 import ScoreRequest, ScoreResponse
 from groupmesh.v1.reward_pb2_grpc import RewardServiceServicer
 from groupmesh.v1.work_pb2 import ClaimGroupsResponse
@@ -24,10 +24,13 @@ class Rewards(RewardServiceServicer):
     async def fill(self, claim: ClaimGroupsResponse) -> None:
         group, started = claim.group, time.monotonic()
         rubric = await self._rubrics.for_config(claim.config_json)
-        rewards = await rpc.gather(
-            rubric.score(ScoreRequest(prompt=group.prompt, trajectory=t, step=claim.policy.step))
-            for t in group.trajectories
-        )
+        with tracing.span("score group", group.traceparent):
+            rewards = await rpc.gather(
+                rubric.score(
+                    ScoreRequest(prompt=group.prompt, trajectory=t, step=claim.policy.step)
+                )
+                for t in group.trajectories
+            )
         for trajectory, reward in zip(group.trajectories, rewards, strict=True):
             trajectory.reward.CopyFrom(reward)
         group.scoring_seconds = time.monotonic() - started
@@ -38,7 +41,8 @@ class Rewards(RewardServiceServicer):
         tasks: set[asyncio.Task[None]] = set()
 
         async def answer(request: ScoreRequest) -> None:
-            reward = await rubrics[request.run].score(request)
+            with tracing.span("score", rpc.incoming_traceparent(context)):
+                reward = await rubrics[request.run].score(request)
             async with writing:
                 await context.write(ScoreResponse(id=request.id, reward=reward))
             room.release()

@@ -8,7 +8,6 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    ValidationError,
     ValidationInfo,
     model_validator,
 )
@@ -21,9 +20,12 @@ from groupmesh.config.section import (
     Positive,
     Section,
     Text,
+    Url,
     absolute,
+    as_entries,
     as_list,
-    first_problem,
+    checked_options,
+    folder_or_hub_name,
 )
 from groupmesh.errors import suggest
 
@@ -85,21 +87,35 @@ class JudgeOptions(Section):
     """The longest reply."""
     address: Text | None = None
     """The gateway that serves the judge. Unset: the run's own, with its base model."""
-    model: ModelName | None = None
-    """The model behind `address`, for its tokenizer."""
+    url: Url | None = None
+    """Or an OpenAI-compatible chat server: its base URL, as a rule ending in /v1."""
+    model: Text | None = None
+    """The model behind `address`, for its tokenizer, or its name at `url`."""
+    api_key: Text | None = None
+    """For `url`. Write `$NAME` to read it from the environment."""
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self, info: ValidationInfo) -> Self:
         if "{response}" not in self.prompt:
             raise KeyProblem("prompt", "must contain {response}")
-        if (self.address is None) != (self.model is None):
-            raise KeyProblem("address", "and `model` go together")
+        if self.address and self.url:
+            raise KeyProblem("url", "cannot be set together with `address`")
+        if bool(self.address or self.url) != bool(self.model):
+            raise KeyProblem("url" if self.url else "address", "and `model` go together")
+        if self.api_key and not self.url:
+            raise KeyProblem("api_key", "would be ignored, because there is no `url`")
+        if self.address and self.model:
+            self.model = folder_or_hub_name(self.model, info)
         return self
 
 
 class RemoteOptions(Section):
     address: Text
     """The host and port of a server that implements `RewardService.Score`."""
+
+
+class AgentOptions(Section):
+    pass
 
 
 BUILT_IN: dict[str, type[Section]] = {
@@ -111,6 +127,7 @@ BUILT_IN: dict[str, type[Section]] = {
     "model": ModelOptions,
     "judge": JudgeOptions,
     "remote": RemoteOptions,
+    "agent": AgentOptions,
 }
 _NEED_GROUND_TRUTH = ("math", "exact_match", "regex", "code")
 _FUNCTION = re.compile(r"(?P<file>.+\.py)(?::(?P<function>\w+))?")
@@ -143,12 +160,7 @@ class RewardTerm(Section):
     @model_validator(mode="after")
     def _resolve(self, info: ValidationInfo) -> Self:
         if self.name in BUILT_IN:
-            try:
-                options = BUILT_IN[self.name].model_validate(self.options, context=info.context)
-            except ValidationError as error:
-                key, problem = first_problem(error)
-                raise KeyProblem(f"options.{key}", problem) from None
-            self.options = options.model_dump()
+            self.options = checked_options(BUILT_IN[self.name], self.options, info)
         elif match := _FUNCTION.fullmatch(self.name):
             self.name = f"{absolute(match['file'], info)}:{match['function'] or 'compute_score'}"
         else:
@@ -156,10 +168,6 @@ class RewardTerm(Section):
             raise ValueError(f"unknown reward {self.name!r}. {advice}, or file.py:function")
         self.label = self.label or self.name.rpartition(":")[2]
         return self
-
-
-def _terms(given: Any) -> Any:
-    return [{"name": term} if isinstance(term, str) else term for term in as_list(given)]
 
 
 def _distinct_labels(terms: list[RewardTerm]) -> list[RewardTerm]:
@@ -189,7 +197,7 @@ class RewardSettings(Section):
     reward: Annotated[
         list[RewardTerm],
         Field(min_length=1, validate_default=True, default="math"),
-        BeforeValidator(_terms),
+        BeforeValidator(as_entries),
         AfterValidator(_distinct_labels),
     ]
     """A built-in such as `math`, a `file.py:function`, or a list of terms."""

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from groupmesh.config.algorithm import Algorithm
+from groupmesh.config.engine import Engine
 from groupmesh.config.rewards import RewardSettings
 from groupmesh.config.section import (
     Count,
@@ -16,8 +17,10 @@ from groupmesh.config.section import (
     Positive,
     Section,
     Text,
+    as_entries,
     as_list,
 )
+from groupmesh.config.tools import ToolCalls, ToolEntry
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 # Redis holds a run's groups from its last checkpoint to the end of the sampling window.
@@ -66,8 +69,13 @@ class Data(Columns):
 
 
 class Rollout(Section):
-    agent: Literal["single_turn"] = "single_turn"
-    """What runs an episode."""
+    agent: Text | None = None
+    """What runs an episode, unless the row has an `agent_name`. Unset: `tool` if there are
+    `tools`, else `single_turn`."""
+    agents: Annotated[list[FilePath], BeforeValidator(as_list)] = Field(default_factory=list)
+    """Python files that register agents, or YAML lists of `name`, `_target_` and parameters."""
+    workers: Annotated[Count, Field(le=256)] = 1
+    """Agent-loop processes. Each runs many episodes at once."""
     prompts_per_step: Annotated[Count, Field(le=65536)] = 4
     """Groups in each step, whatever the number of trainer processes."""
     group_size: Annotated[Count, Field(ge=2, le=4096)] = 8
@@ -75,7 +83,13 @@ class Rollout(Section):
     prompt_length: Count = 512
     """The most tokens in a prompt, with its template."""
     response_length: Count = 256
-    """The most tokens in a response."""
+    """The most tokens that follow a prompt: the model's turns, and all between them."""
+    turn_length: Count | None = None
+    """The most tokens in one turn of the model. Unset: what is left of `response_length`."""
+    max_turns: Count = 16
+    """Calls of the model in one episode."""
+    episode_seconds: Positive | None = None
+    """An episode that takes longer ends, and is scored as it stands. Unset: no limit."""
     temperature: Annotated[Positive, Field(ge=0.01)] = 1.0
     """The sampling temperature. The trainer applies it too."""
     top_p: Annotated[Positive, Field(le=1)] = 1.0
@@ -119,7 +133,13 @@ class Trainer(Section):
     gradient_checkpointing: bool = False
     """Recompute activations, to save memory."""
     processes: Annotated[Count, Field(le=256)] = 1
-    """Data-parallel ranks. With GPUs, each needs its own."""
+    """Ranks on each node. With GPUs, each needs its own."""
+    min_nodes: Annotated[Count, Field(le=4096)] = 1
+    """Training waits while it has fewer nodes than this."""
+    max_nodes: Annotated[Count, Field(le=4096)] = 1
+    """Nodes join up to this number. `train` starts them all on this machine."""
+    shard: bool = False
+    """Split weights, gradients and optimizer among the ranks with FSDP2."""
     checkpoint_every: Count = 10
     """Steps between checkpoints. The last step and an interrupt save one too."""
     keep_checkpoints: Count = 2
@@ -133,6 +153,8 @@ class Trainer(Section):
             raise KeyProblem("micro_batch_size", "cannot be set together with micro_batch_tokens")
         if self.shuffle and not self.mini_batch_prompts:
             raise KeyProblem("shuffle", "would be ignored, because mini_batch_prompts is not set")
+        if self.min_nodes > self.max_nodes:
+            raise KeyProblem("max_nodes", "must be at least min_nodes")
         if self.learning_rate is None:
             self.learning_rate = 1e-4 if self.lora else 1e-6
         return self
@@ -157,13 +179,11 @@ class Eval(Section):
         return self
 
 
-class Engine(Section):
-    replicas: Annotated[Count, Field(le=256)] = 1
-    """Engine processes behind the gateway."""
-    max_requests: Count = 64
-    """Sequences that one engine samples at once."""
-    cache_mb: Count = 2048
-    """Requests wait while the KV cache would pass this size. A lone request always runs."""
+class Recovery(Section):
+    deadline: Annotated[Positive, Field(ge=2)] = 60.0
+    """Seconds of silence after which a process is replaced. A lease lasts half as long."""
+    restarts: CountOrZero = 3
+    """How often in a row a process may die before the run ends."""
 
 
 class Config(RewardSettings):
@@ -181,14 +201,32 @@ class Config(RewardSettings):
     """Precision of matrix products. `auto` is bfloat16 where the hardware has it, else float32."""
     data: Data
     rollout: Rollout = Rollout()
+    tools: Annotated[list[ToolEntry], BeforeValidator(as_entries)] = Field(default_factory=list)
+    """What agents may call: a name or a list of entries."""
+    tool_calls: ToolCalls = ToolCalls()
     algorithm: Algorithm = Algorithm()
     trainer: Trainer = Field(default_factory=Trainer)
     eval: Eval = Eval()
     engine: Engine = Engine()
+    recovery: Recovery = Recovery()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         rollout, trainer = self.rollout, self.trainer
+        if self.tool_calls != ToolCalls() and not self.tools:
+            raise KeyProblem("tool_calls", "would be ignored, because there are no `tools`")
+        for entry in self.tools:
+            if entry.name == "python" and entry.options["seconds"] >= self.tool_calls.timeout:
+                raise KeyProblem("tool_calls.timeout", "must be above the `seconds` of 'python'")
+        if trainer.shard and self.dtype == "float16":
+            raise KeyProblem("trainer.shard", "does not work in float16. Use bfloat16")
+        if self.engine.share_gpu and rollout.max_staleness:
+            raise KeyProblem(
+                "engine.share_gpu", "leaves no time to sample ahead: set max_staleness 0"
+            )
+        if rollout.agent is None:
+            default = "tool" if self.tools else "single_turn"
+            self.rollout = rollout.model_copy(update={"agent": default})
         if self.eval.every and not self.data.eval:
             raise KeyProblem("eval.every", "needs rows in data.eval")
         if rollout.prompts_per_step % (trainer.mini_batch_prompts or 1):

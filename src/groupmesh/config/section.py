@@ -59,6 +59,17 @@ def first_problem(error: ValidationError) -> tuple[str, str]:
     return ".".join(parts), problem
 
 
+def checked_options(
+    section: type[Section], options: dict[str, Any], info: ValidationInfo
+) -> dict[str, Any]:
+    """The `options` of something built in, with their defaults."""
+    try:
+        return section.model_validate(options, context=info.context).model_dump()
+    except ValidationError as error:
+        key, problem = first_problem(error)
+        raise KeyProblem(f"options.{key}", problem) from None
+
+
 def check_name(key: str, name: str, known: Iterable[str]) -> None:
     if name not in known:
         raise KeyProblem(key, f"unknown name {name!r}. {suggest(name, known)}")
@@ -92,7 +103,13 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def as_entries(given: Any) -> Any:
+    """A list in which a bare name stands for {name: ...}."""
+    return [{"name": entry} if isinstance(entry, str) else entry for entry in as_list(given)]
+
+
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_written)]
+Url = Annotated[Text, Field(pattern=r"^https?://\S+$")]
 FilePath = Annotated[Text, AfterValidator(absolute)]
 ModelName = Annotated[Text, AfterValidator(folder_or_hub_name)]
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_not_boolean)]

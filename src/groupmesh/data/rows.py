@@ -11,8 +11,9 @@ from groupmesh.config.schema import Columns, HubDataset
 from groupmesh.data.sources import read_records
 from groupmesh.data.tables import column_name
 from groupmesh.errors import UserError
+from groupmesh.messages import to_messages
 from groupmesh.text_files import WrittenFloat
-from groupmesh.v1.types_pb2 import Message, Prompt
+from groupmesh.v1.types_pb2 import Prompt
 
 PROMPT_KEYS = ("prompt", "messages", "question", "problem")
 ANSWER_KEYS = ("reward_model.ground_truth", "ground_truth", "answer", "solution")
@@ -30,6 +31,7 @@ class Row(TypedDict):
     messages: list[dict[str, Any]]
     ground_truth: Any
     data_source: NotRequired[str]
+    agent: NotRequired[str]
     plain: NotRequired[bool]
     columns: NotRequired[dict[str, Any]]
 
@@ -67,30 +69,15 @@ def read_responses(file: str) -> Iterator[tuple[Row, str]]:
 
 
 def to_prompt(row: Row) -> Prompt:
-    messages = []
-    for message in row["messages"]:
-        extra = {key: value for key, value in message.items() if key not in ("role", "content")}
-        messages.append(
-            Message(
-                role=message["role"], content=message["content"], extra_json=_json(extra or None)
-            )
-        )
     return Prompt(
         id=row["id"],
-        messages=messages,
+        messages=to_messages(row["messages"]),
         ground_truth_json=_json(row["ground_truth"]),
         data_source=row.get("data_source", ""),
         columns_json=_json(row.get("columns")),
         plain=row.get("plain", False),
+        agent=row.get("agent", ""),
     )
-
-
-def chat_messages(prompt: Prompt) -> list[dict[str, Any]]:
-    """The prompt as chat templates and reward functions take it."""
-    return [
-        {"role": m.role, "content": m.content, **json.loads(m.extra_json or "{}")}
-        for m in prompt.messages
-    ]
 
 
 def _json(value: Any) -> str:
@@ -133,6 +120,8 @@ def _row(
         raise ValueError(f"nothing in {settings.answer_key!r}, which data.answer_key names")
     if "data_source" in named:
         row["data_source"] = _text(named["data_source"], "data_source")
+    if named.get("agent_name", "") != "":
+        row["agent"] = _text(named["agent_name"], "agent_name")
     if not isinstance(prompt, list):
         row["plain"] = True
     # Scorers get the other columns. The usual ones take their usual spelling.

@@ -27,9 +27,12 @@ def evaluate(config: Config) -> dict[str, Any]:
         policy = _latest_policy(config)
         mesh.start_reward(config)
         mesh.wait_for("reward")
-        check_model(config, {rows: config.data.eval})
-        log.info("Evaluating %s", f"step {policy.step}" if policy.uri else "the base model")
-        mesh.start_sampling(config)
+        check_model(config, {rows: config.data.eval}, mesh)
+        log.info(
+            "Evaluating %s",
+            f"step {policy.step}" if policy.uri else config.engine.served_model or "the base model",
+        )
+        mesh.start_engines(config)
         evaluator = Evaluator(config, rows, mesh.address["agent_loop"], mesh.address["reward"])
         with progress_bar() as bar:
             task = bar.add_task("evaluating", total=None)
@@ -41,7 +44,8 @@ def evaluate(config: Config) -> dict[str, Any]:
 
 def _latest_policy(config: Config) -> PolicyVersion:
     directory = RunDirectory(Path(config.output_dir))
-    if (checkpoint := latest_checkpoint(directory.checkpoints)) is None:
+    checkpoint = latest_checkpoint(directory.checkpoints)
+    if checkpoint is None or config.engine.kind == "openai":
         return PolicyVersion()
     trained = directory.read().config
     if config.model_revision:

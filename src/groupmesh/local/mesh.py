@@ -1,19 +1,24 @@
 """Which processes make up a local mesh, and how each is told about the others."""
 
+import json
+import math
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from groupmesh import hardware
 from groupmesh.config import Config
 from groupmesh.config.rewards import RewardSettings
+from groupmesh.config.schema import Recovery
+from groupmesh.config.tools import BUILT_IN as BUILT_IN_TOOLS
 from groupmesh.local.ports import Ports, is_listening
 from groupmesh.local.redis_server import configure_redis
 from groupmesh.local.supervisor import Supervisor
 from groupmesh.tether import python_module
 
-_ROLES = ("redis", "coordinator", "gateway", "agent_loop", "reward")
+_ROLES = ("redis", "coordinator", "gateway", "reward")
 # By default glibc hands each freed tensor back to the kernel, and faults the next one in page by
 # page. These keep the memory for reuse.
 _KEEP_MEMORY = {
@@ -30,15 +35,21 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
+def _names(role: str, count: int) -> list[str]:
+    return [role] if count == 1 else [f"{role}-{n}" for n in range(count)]
+
+
 class Mesh:
     """With `queues`, workers also serve a coordinator. Without, they only answer calls."""
 
     def __init__(self, scratch: Path, logs: Path, *, queues: bool) -> None:
         self._scratch = scratch
         self._ports = Ports()
-        self.supervisor = Supervisor(logs)
+        self.supervisor = Supervisor(logs, scratch)
         self.address = {role: self._ports.reserve() for role in _ROLES}
         self._queues = [f"--coordinator={self.address['coordinator']}"] if queues else []
+        self.has_queues = queues
+        self.trainers: list[str] = []
 
     def __enter__(self) -> "Mesh":
         return self
@@ -48,14 +59,17 @@ class Mesh:
         self._ports.release()
 
     def wait_for(self, *roles: str) -> None:
-        self.supervisor.wait_until(lambda: all(is_listening(self.address[r]) for r in roles))
+        addresses = [address for role in roles for address in self.address[role].split(",")]
+        self.supervisor.wait_until(lambda: all(map(is_listening, addresses)))
 
     def start_reward(self, settings: RewardSettings) -> None:
         """It listens only once every scorer has loaded."""
         debugging = settings.scoring.workers == 0
         # A lease cannot be renewed from a breakpoint.
         lease = ["--lease-seconds=3600"] if debugging else []
-        command = self._service("reward", *self._worker_arguments("reward", settings), *lease)
+        command = self._service(
+            "reward", "reward", *self._worker_arguments("reward", settings), *lease
+        )
         self.supervisor.start("reward", command, on_terminal=debugging)
 
     def check_plugins(self, config: Config) -> None:
@@ -63,61 +77,88 @@ class Mesh:
             path = self._config_file("plugins", config)
             self.supervisor.run_to_end("plugins", python_module("groupmesh_trainer.plugins", path))
 
-    def start_sampling(self, config: Config) -> None:
-        """The engines, the gateway and the agent loop."""
-        replicas, path = config.engine.replicas, self._config_file("engine", config)
-        engines = [f"engine-{n}" for n in range(replicas)] if replicas > 1 else ["engine"]
-        for device, name in enumerate(engines):
-            self.address[name] = self._ports.reserve()
-            command = python_module(
-                "groupmesh_services.engine",
-                f"--listen={self.address[name]}",
-                f"--config={path}",
-                f"--device={device}",
-            )
-            self.supervisor.start(name, command, self._torch_environment(config, replicas))
-        addresses = [self.address[name] for name in engines]
-        self.supervisor.start("gateway", self._service("gateway", "--engines", *addresses))
+    def start_agents(self, config: Config) -> None:
+        """They listen only once every agent and tool has loaded."""
+        rollout = config.rollout
+        window = rollout.prompts_per_step * (rollout.max_staleness + 1)
         arguments = self._worker_arguments("agent_loop", config)
-        self.supervisor.start("agent_loop", self._service("agent_loop", *arguments))
+        arguments += [f"--capacity={math.ceil(window / rollout.workers)}"]
+        if not rollout.agents and all(entry.name in BUILT_IN_TOOLS for entry in config.tools):
+            arguments += ["--no-torch"]
+        names = _names("agent_loop", rollout.workers)
+        for name in names:
+            self.address[name] = self._ports.reserve()
+            report = [f"--report={self._scratch / 'agents.json'}"] if name == names[0] else []
+            self.supervisor.start(name, self._service("agent_loop", name, *arguments, *report))
+        self.address["agent_loop"] = ",".join(self.address[name] for name in names)
+
+    def agents(self) -> dict[str, int]:
+        """Their names, and the tokens that each adds to a prompt."""
+        self.wait_for("agent_loop")
+        report: dict[str, int] = json.loads((self._scratch / "agents.json").read_bytes())
+        return report
+
+    def start_engines(self, config: Config) -> None:
+        """With the gateway."""
+        count, path = hardware.engine_count(config.engine), self._config_file("engine", config)
+        names = _names("engine", count)
+        for index, name in enumerate(names):
+            self.address[name] = self._ports.reserve()
+            command = self._service("engine", name, f"--config={path}", f"--index={index}")
+            self.supervisor.start(name, command, self._torch_environment(config, count))
+        if names:
+            timeout = f"--check-timeout={max(config.recovery.deadline / 6, 2)}"
+            engines = ["--engines", *(self.address[name] for name in names)]
+            self.supervisor.start("gateway", self._service("gateway", "gateway", timeout, *engines))
 
     def start_coordinator(self, redis_data: Path) -> None:
         command, url = configure_redis(self.address["redis"], redis_data, self._scratch)
         self.supervisor.start("redis", command)
-        environment = {"GROUPMESH_REDIS_URL": url}
-        self.supervisor.start("coordinator", self._service("coordinator"), environment)
+        command = self._service("coordinator", "coordinator")
+        self.supervisor.start("coordinator", command, {"GROUPMESH_REDIS_URL": url})
 
-    def start_trainer(self, config: Config) -> None:
+    def start_trainers(self, config: Config) -> None:
+        """A host for each node that the run may have, all on this machine."""
         command = python_module(
             "groupmesh_trainer",
             *self._queues,
-            f"--agent-loop={self.address['agent_loop']}",
-            f"--reward={self.address['reward']}",
+            *(
+                f"--{role.replace('_', '-')}={self.address[role]}"
+                for role in ("gateway", "agent_loop", "reward")
+            ),
             f"--scratch={self._scratch}",
         )
         loopback = "lo" if os.uname().sysname == "Linux" else "lo0"
         environment = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-        environment |= self._torch_environment(config, config.trainer.processes)
-        self.supervisor.start("trainer", command, environment)
+        nodes, processes = config.trainer.max_nodes, config.trainer.processes
+        environment |= self._torch_environment(config, nodes * processes)
+        self.trainers, gpus = _names("trainer", nodes), hardware.gpu_ids()[::-1]
+        for node, name in enumerate(self.trainers):
+            own = gpus[node * processes :][:processes] or gpus
+            placed = {"CUDA_VISIBLE_DEVICES": ",".join(own)} if gpus else {}
+            self.supervisor.start(name, command, environment | placed)
 
     def _torch_environment(self, config: Config, processes: int) -> dict[str, str]:
         """Engines and ranks take turns with every core, unless sampling runs ahead. Torch slows
         several times over when its threads have to share cores."""
-        has_affinity = hasattr(os, "sched_getaffinity")
-        cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+        cores = hardware.cores()
         if self._queues and config.rollout.max_staleness:
             cores //= 2
-        threads = str(max(cores // processes, 1))
-        defaults = {"OMP_NUM_THREADS": threads, **_KEEP_MEMORY}
+        defaults = {"OMP_NUM_THREADS": str(max(cores // processes, 1)), **_KEEP_MEMORY}
         return {name: os.environ.get(name, value) for name, value in defaults.items()}
 
-    def _service(self, role: str, *arguments: str) -> list[str]:
-        listen = f"--listen={self.address[role]}"
+    def _service(self, role: str, name: str, *arguments: str) -> list[str]:
+        listen = f"--listen={self.address[name]}"
         return python_module(f"groupmesh_services.{role}", listen, *arguments)
 
     def _worker_arguments(self, role: str, config: RewardSettings) -> list[str]:
-        path = self._config_file(role, config)
-        return [f"--config={path}", f"--gateway={self.address['gateway']}", *self._queues]
+        deadline = getattr(config, "recovery", Recovery()).deadline
+        return [
+            f"--config={self._config_file(role, config)}",
+            f"--gateway={self.address['gateway']}",
+            f"--lease-seconds={min(deadline / 2, 3600)}",
+            *self._queues,
+        ]
 
     def _config_file(self, role: str, config: RewardSettings) -> str:
         path = self._scratch / f"{role}.json"

@@ -1,7 +1,6 @@
 """Checks of the data and the model that come before any weights load."""
 
 import itertools
-import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,9 +9,10 @@ from groupmesh.config import Config
 from groupmesh.config.schema import HubDataset
 from groupmesh.data.rows import Row, read_rows
 from groupmesh.data.snapshot import drop_rows, read_snapshot, write_snapshot
-from groupmesh.errors import UserError
+from groupmesh.errors import UserError, suggest
+from groupmesh.local.mesh import Mesh
 from groupmesh.models.chat import ChatFormat, keep_torch_out
-from groupmesh.models.files import locate_model, pinned_revision
+from groupmesh.models.files import locate_model, model_limits, pinned_revision
 
 log = logging.getLogger(__name__)
 Sources = Sequence[str | HubDataset]
@@ -40,6 +40,15 @@ def copy_rows(sources: Sources, config: Config, destination: Path) -> str:
     return write_snapshot(destination, scorable())
 
 
+def check_trainable(config: Config) -> None:
+    if config.engine.kind == "openai":
+        raise UserError(
+            "engine.kind: training cannot use a chat server. It returns text and not the token ids "
+            "that were sampled, which encoding the text again would get wrong, and it cannot load "
+            "new weights. It serves `eval`, `solve` and judges. For a vLLM server, use kind: vllm"
+        )
+
+
 def pin_model(config: Config) -> Path:
     """Fetches all but the weights, and puts the hub's commit in the config."""
     folder = locate_model(config.model, config.model_revision, weights=False)
@@ -47,20 +56,26 @@ def pin_model(config: Config) -> Path:
     return folder
 
 
-def check_model(config: Config, snapshots: Mapping[Path, Sources]) -> None:
-    """Checks that the prompts fit, and then fetches the weights."""
+def check_model(config: Config, snapshots: Mapping[Path, Sources], mesh: Mesh) -> None:
+    """Starts the agents, checks that each prompt has one and fits, and then fetches the weights."""
+    if config.engine.kind == "openai":  # Its tokenizer is not ours to know.
+        mesh.start_agents(config)
+        mesh.wait_for("agent_loop")
+        return
     keep_torch_out()
     folder = pin_model(config)
+    mesh.start_agents(config)
     chat = ChatFormat(folder, config.chat_template)
     if chat.raw and not config.chat_template:
         log.warning("%s has no chat template, so prompts are used as raw text", config.model)
-    settings = json.loads((folder / "config.json").read_bytes())
-    context = settings.get("max_position_embeddings") or settings.get("n_positions")
+    context = model_limits(folder).context
     limit, reason = config.rollout.prompt_length, "rollout.prompt_length"
     if context and context <= limit:
         limit, reason = context - 1, "the model's context"
+    agents = mesh.agents()
+    agents[""] = agents[config.rollout.agent or ""]
     for snapshot, sources in snapshots.items():
-        overlong, total = _overlong(snapshot, chat, limit)
+        overlong, total = _overlong(snapshot, chat, limit, agents)
         if not overlong:
             continue
         places = (where for where, _ in read_rows(sources, config.data))
@@ -73,10 +88,13 @@ def check_model(config: Config, snapshots: Mapping[Path, Sources]) -> None:
             raise UserError(f"{report}. Raise the limit, or set data.overlong to skip")
         log.warning("%s. They are skipped", report)
         drop_rows(snapshot, overlong)
-    locate_model(config.model, config.model_revision)
+    if not config.engine.urls or mesh.has_queues:
+        locate_model(config.model, config.model_revision)
 
 
-def _overlong(snapshot: Path, chat: ChatFormat, limit: int) -> tuple[dict[int, int], int]:
+def _overlong(
+    snapshot: Path, chat: ChatFormat, limit: int, agents: Mapping[str, int]
+) -> tuple[dict[int, int], int]:
     """Their lengths by position, and the number of rows.
 
     A token is at least a byte, so most rows are known to fit without being tokenized.
@@ -88,6 +106,12 @@ def _overlong(snapshot: Path, chat: ChatFormat, limit: int) -> tuple[dict[int, i
         nonlocal total
         for total, row in enumerate(read_snapshot(snapshot), 1):
             messages = row["messages"]
+            if (agent := row.get("agent", "")) not in agents:
+                advice = suggest(agent, agents.keys() - {""})
+                needs = ", or needs `tools`" if agent in ("tool", "tool_agent") else ""
+                raise UserError(
+                    f"row {row['id']}: agent_name {agent!r} is unknown{needs}. {advice}"
+                )
             roles = tuple(message["role"] for message in messages)
             if roles not in overhead:
                 try:
@@ -95,12 +119,15 @@ def _overlong(snapshot: Path, chat: ChatFormat, limit: int) -> tuple[dict[int, i
                 except UserError as error:
                     raise UserError(f"row {row['id']}, with roles {roles}: {error}") from None
             size = sum(len(message["content"].encode()) for message in messages)
-            if size + overhead[roles] > limit or any(len(message) > 2 for message in messages):
+            if size + overhead[roles] + agents[agent] > limit or any(
+                len(message) > 2 for message in messages
+            ):
                 yield total - 1, row
 
     overlong, rows = {}, doubtful()
     while batch := list(itertools.islice(rows, _BATCH_ROWS)):
         encoded = chat.encode_many([row["messages"] for _, row in batch])
-        lengths = zip((position for position, _ in batch), map(len, encoded), strict=True)
-        overlong.update({position: length for position, length in lengths if length > limit})
+        for (position, row), ids in zip(batch, encoded, strict=True):
+            if (length := len(ids) + agents[row.get("agent", "")]) > limit:
+                overlong[position] = length
     return overlong, total

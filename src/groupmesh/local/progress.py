@@ -44,6 +44,8 @@ def step_line(step: int, steps: int, metrics: Mapping[str, float]) -> str:
         f"length {metrics['length_mean']:5.1f}  grad norm {metrics['grad_norm']:.3f}  "
         f"logprob gap {metrics['logprob_gap']:.3f}  {metrics['seconds']:.1f} s"
     )
+    if metrics.get("tool_calls"):
+        line += f"  valid calls {metrics['tool_calls_valid_share']:.0%}"
     if failed := metrics["episodes_failed"]:
         line += f"  WARNING: {failed:.0f} episodes failed; ledger.jsonl says why"
     if metrics["skipped_updates"]:
@@ -55,6 +57,10 @@ def step_line(step: int, steps: int, metrics: Mapping[str, float]) -> str:
 
 def evaluation_line(result: Mapping[str, Any]) -> str:
     errors = f", {result['errors']} not scored" if result["errors"] else ""
+    if "tool_calls" in result:
+        errors += (
+            f", {result['tool_calls_valid_share']:.0%} of {result['tool_calls']} tool calls valid"
+        )
     return (
         f"held-out accuracy at step {result['step']}: {result['accuracy']:.1%} "
         f"({result['prompts']} prompts, mean reward {result['reward_mean']:.3f}, "

@@ -1,21 +1,28 @@
-"""Starts the mesh's processes, notices when one dies, and stops them all."""
+"""Starts the mesh's processes, replaces those that die or freeze, and stops them all."""
 
 import asyncio
+import logging
 import os
+import shutil
 import subprocess
 import time
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from groupmesh import heartbeat
+from groupmesh.config.schema import Recovery
 from groupmesh.entry import ERROR_MARK
 from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.tether import kill_group, tethered
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 _LOG_LINES = 20
+# A process that lasted this long has a clean record again.
+_SETTLED_SECONDS = 120
 _ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
     "GRPC_VERBOSITY": "ERROR",
@@ -26,17 +33,46 @@ _ENVIRONMENT = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Child:
-    process: subprocess.Popen[bytes]
+    command: Sequence[str]
+    environment: dict[str, str]
     log: Path | None
-    log_start: int
+    beats: Path
+    process: subprocess.Popen[bytes] = field(init=False)
+    silence: heartbeat.Silence = field(init=False)
+    log_start: int = 0
+    started: float = 0.0
+    deaths: int = 0
+    restart_at: float | None = None
+    frozen: bool = False
+
+    def start(self) -> None:
+        """In a session of its own, so that Ctrl-C reaches only us and we choose the order."""
+        self.beats.unlink(missing_ok=True)
+        with ExitStack() as stack:
+            file = stack.enter_context(self.log.open("ab")) if self.log else None
+            self.log_start = file.tell() if file else 0
+            self.process = subprocess.Popen(
+                tethered(*self.command, with_descendants=True),
+                stdin=subprocess.DEVNULL if file else None,
+                stdout=file or 2,
+                stderr=file,
+                env=self.environment | {heartbeat.VARIABLE: str(self.beats)},
+                start_new_session=True,
+            )
+        self.started, self.restart_at, self.frozen = time.monotonic(), None, False
+        self.silence = heartbeat.Silence()
 
 
 class Supervisor:
-    def __init__(self, logs: Path) -> None:
-        self._logs = logs
+    def __init__(self, logs: Path, scratch: Path | None = None) -> None:
+        self._logs, self._scratch = logs, scratch or logs
         self._children: dict[str, _Child] = {}
+        #: Until it is set, the first death is the end.
+        self.recovery: Recovery | None = None
+        #: For every process that starts from now on.
+        self.environment: dict[str, str] = {}
 
     def start(
         self,
@@ -46,21 +82,12 @@ class Supervisor:
         *,
         on_terminal: bool = False,
     ) -> None:
-        """In a session of its own, so that Ctrl-C reaches only us and we choose the order."""
         self._logs.mkdir(exist_ok=True)
-        log = None if on_terminal else self._logs / f"{name}.log"
-        with ExitStack() as stack:
-            file = stack.enter_context(log.open("ab")) if log else None
-            log_start = file.tell() if file else 0
-            process = subprocess.Popen(
-                tethered(*command),
-                stdin=subprocess.DEVNULL if file else None,
-                stdout=file or 2,
-                stderr=file,
-                env={**_ENVIRONMENT, **os.environ, **(environment or {})},
-                start_new_session=True,
-            )
-        self._children[name] = _Child(process, log, log_start)
+        whole = {**_ENVIRONMENT, **os.environ, **self.environment, **(environment or {})}
+        path = None if on_terminal else self._logs / f"{name}.log"
+        child = _Child(command, whole, path, self._scratch / f"{name}.beat")
+        child.start()
+        self._children[name] = child
 
     def run_to_end(self, name: str, command: Sequence[str]) -> None:
         self.start(name, command)
@@ -69,10 +96,18 @@ class Supervisor:
         del self._children[name]
 
     def check(self) -> None:
-        """Raises if a process has ended."""
+        """Raises if a process has ended and may not start again."""
         for name, child in self._children.items():
-            if child.process.poll() is not None:
-                raise self._death(name)
+            if child.restart_at is not None:
+                if time.monotonic() >= child.restart_at:
+                    child.start()
+            elif child.process.poll() is not None:
+                self._plan_restart(name, child)
+            elif self.recovery and child.log:  # One on the terminal may be at a breakpoint.
+                sign = heartbeat.sign_of_life(child.process.pid, child.beats)
+                if child.silence.after(sign) > self.recovery.deadline:
+                    child.frozen = True
+                    kill_group(child.process.pid)
 
     def wait_until(self, condition: Callable[[], object]) -> None:
         while not condition():
@@ -80,7 +115,7 @@ class Supervisor:
             time.sleep(0.05)
 
     def watch(self, work: Coroutine[Any, Any, T]) -> T:
-        """Runs the coroutine, unless a process dies first."""
+        """Runs the coroutine, unless a process dies for good first."""
 
         async def race() -> T:
             job = asyncio.create_task(work)
@@ -92,7 +127,8 @@ class Supervisor:
 
     def stop(self, names: Sequence[str], grace_seconds: float) -> None:
         """SIGTERM, and after the grace, or on another Ctrl-C, SIGKILL."""
-        processes = [self._children.pop(name).process for name in names if name in self._children]
+        children = [self._children.pop(name) for name in names if name in self._children]
+        processes = [child.process for child in children if child.restart_at is None]
         deadline = time.monotonic() + grace_seconds
         try:
             for process in processes:
@@ -109,17 +145,40 @@ class Supervisor:
         """Nothing is lost by haste: all that was accepted is on disk already."""
         self.stop(list(self._children), grace_seconds=1)
 
+    def _plan_restart(self, name: str, child: _Child) -> None:
+        death, now = self._death(name), time.monotonic()
+        if shutil.disk_usage(self._logs).free < 2**16:
+            raise GroupmeshError(
+                f"the disk of {self._logs.parent} is full, and the {name} service died"
+            )
+        child.deaths = 1 if now - child.started > _SETTLED_SECONDS else child.deaths + 1
+        if (
+            isinstance(death, UserError)
+            or not self.recovery
+            or child.deaths > self.recovery.restarts
+        ):
+            raise death
+        kill_group(child.process.pid)
+        child.restart_at = now + min(0.25 * 2 ** (child.deaths - 1), self.recovery.deadline / 4)
+        log.warning("the %s service %s, and will start again. See %s", name, _how(child), child.log)
+
     def _death(self, name: str) -> GroupmeshError:
-        child = self._children[name]
-        code = child.process.returncode
-        ending = ""
+        child, ending = self._children[name], ""
         if child.log:
             with child.log.open("rb") as file:
                 file.seek(max(child.log_start, child.log.stat().st_size - 2**16))
                 ending = file.read().decode(errors="replace").rstrip()
-        if code == UserError.exit_code and (ERROR_MARK in ending or not child.log):
+        if child.process.returncode == UserError.exit_code and (
+            ERROR_MARK in ending or not child.log
+        ):
             return UserError(ending.rpartition(ERROR_MARK)[2] or f"the {name} service cannot start")
-        how = f"signal {-code}" if code < 0 else f"exit code {code}"
         tail = "\n".join(ending.splitlines()[-_LOG_LINES:])
         shown = f" The end of {child.log}:\n{tail}" if child.log else ""
-        return GroupmeshError(f"the {name} service died ({how}).{shown}")
+        return GroupmeshError(f"the {name} service {_how(child)}.{shown}")
+
+
+def _how(child: _Child) -> str:
+    code = child.process.returncode
+    if child.frozen:
+        return "froze for longer than recovery.deadline"
+    return f"died (signal {-code})" if code < 0 else f"died (exit code {code})"

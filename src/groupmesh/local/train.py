@@ -5,11 +5,13 @@ import secrets
 import shutil
 from pathlib import Path
 
+import grpc
+
 from groupmesh import rpc
 from groupmesh.config import Config
 from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.local.mesh import Mesh, scratch_folder
-from groupmesh.local.preflight import check_model, copy_rows, pin_model
+from groupmesh.local.preflight import check_model, check_trainable, copy_rows, pin_model
 from groupmesh.local.progress import TrainingProgress
 from groupmesh.runs.checkpoints import latest_checkpoint, versions
 from groupmesh.runs.directory import RunDescription, RunDirectory
@@ -25,6 +27,7 @@ _SAVE_SECONDS = 35
 
 
 def train(config: Config) -> RunDirectory:
+    check_trainable(config)
     directory = RunDirectory(Path(config.output_dir))
     with scratch_folder() as scratch:
         staged = RunDirectory(scratch)
@@ -45,7 +48,7 @@ def train(config: Config) -> RunDirectory:
                 mesh.start_reward(config)
                 mesh.check_plugins(config)
                 mesh.wait_for("reward")
-                check_model(config, snapshots)
+                check_model(config, snapshots, mesh)
                 if start_over:
                     shutil.rmtree(directory.redis, ignore_errors=True)
                 _install(directory, run, list(snapshots))
@@ -93,14 +96,15 @@ def _run(mesh: Mesh, directory: RunDirectory, config: Config, saved_step: int) -
     action = f"Resuming from step {saved_step}" if saved_step else "Training"
     log.info("%s: %s, in %s", action, config.model, directory.root)
     mesh.start_coordinator(directory.redis)
-    mesh.start_trainer(config)
-    mesh.start_sampling(config)
+    mesh.start_trainers(config)
+    mesh.start_engines(config)
+    mesh.supervisor.recovery = config.recovery
     try:
         with TrainingProgress(directory, config, saved_step) as progress:
             run = mesh.supervisor.watch(_follow(mesh.address["coordinator"], directory, progress))
     except KeyboardInterrupt:
         log.info("Saving. Run the same command to resume. Ctrl-C again stops at once")
-        mesh.supervisor.stop(["trainer"], _SAVE_SECONDS)
+        mesh.supervisor.stop(mesh.trainers, _SAVE_SECONDS)
         raise
     if run.state == pb.RUN_STATE_FAILED:
         raise (UserError if run.user_error else GroupmeshError)(run.error)
@@ -115,12 +119,21 @@ async def _follow(coordinator: str, directory: RunDirectory, progress: TrainingP
             directory=str(directory.root),
             request_id=secrets.token_hex(16),
         )
-        run: pb.Run = (await rpc.call(stub.CreateRun, request)).run
+        run = pb.Run(name="teams/local/runs/main")
 
         async def watch() -> None:
+            await stub.CreateRun(
+                request
+            )  # Idempotent, and needed again if Redis has lost its data.
             async for response in stub.WatchRun(pb.WatchRunRequest(name=run.name)):
                 run.CopyFrom(response.run)
                 progress.show(run)
 
-        await rpc.outlast_outage(watch)
-        return run
+        while True:
+            try:
+                await rpc.outlast_outage(watch)
+                return run
+            except grpc.aio.AioRpcError as error:
+                if error.code() != grpc.StatusCode.NOT_FOUND:
+                    raise GroupmeshError(rpc.reason_for(error)) from None
+                log.warning("Redis has lost the run, which goes on from its last checkpoint")

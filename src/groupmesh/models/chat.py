@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from groupmesh.errors import UserError, describe
+from groupmesh.messages import Messages
 
-Messages = list[dict[str, Any]]
+_MARK = "THE REPLY"
+_TURN = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
 
 
 def keep_torch_out() -> None:
@@ -32,47 +35,69 @@ class ChatFormat:
             self.tokenizer.chat_template = None if template == "raw" else template
         self.raw = not self.tokenizer.chat_template
         self._vocabulary = max(self.tokenizer.get_vocab().values()) + 1
+        added = self.tokenizer.added_tokens_decoder
+        self._special = {i: token.content for i, token in added.items() if token.special}
+        self._special_text = re.compile("|".join(map(re.escape, self._special.values())) or "(?!)")
         self.stop_ids = sorted({*_declared_stop_ids(folder), *self._turn_ends()})
 
-    def encode(self, messages: Messages) -> list[int]:
-        return self.encode_many([messages])[0]
+    def encode(self, messages: Messages, tools: Sequence[Any] = ()) -> list[int]:
+        return self._encode([self.render(messages, tools)])[0]
 
     def encode_many(self, conversations: Sequence[Messages]) -> list[list[int]]:
-        texts = [self._render(messages) for messages in conversations]
-        # A template writes its own BOS. Raw text gets the tokenizer's, unless it has one already.
-        bos = self.tokenizer.bos_token_id
-        encoded = self.tokenizer(texts, add_special_tokens=self.raw, verbose=False)["input_ids"]
-        return [ids[1:] if self.raw and ids[:2] == [bos, bos] else ids for ids in encoded]
+        return self._encode([self.render(messages) for messages in conversations])
 
-    def decode(self, token_ids: Sequence[int]) -> str:
+    def encode_text(self, text: str) -> list[int]:
+        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return ids
+
+    def continuation(self, messages: Messages, *, closed: bool) -> list[int]:
+        """The tokens from the end of a sampled reply, through `messages`, to the next reply.
+
+        They are rendered after a stand-in, because templates rewrite earlier turns, and so that
+        the cost does not grow with the conversation. A reply is `closed` by its own stop token.
+        """
+        ids = self.encode_text(self.render([*_TURN, *messages]).partition(_MARK)[2])
+        for index, token in enumerate(ids[:3] if closed else ()):
+            if token in self.stop_ids and not self.decode(ids[:index]).strip():
+                return ids[index + 1 :]
+        return ids
+
+    def decode(self, token_ids: Sequence[int], *, special: bool = False) -> str:
         """An embedding may be wider than its tokenizer. Those ids are valid, and have no text."""
         known = [token for token in token_ids if token < self._vocabulary]
-        return str(self.tokenizer.decode(known, skip_special_tokens=True))
+        return str(self.tokenizer.decode(known, skip_special_tokens=not special))
 
-    def _render(self, messages: Messages, *, reply: bool = True) -> str:
+    def without_special(self, text: str) -> str:
+        return self._special_text.sub("", text)
+
+    def defused(self, text: str) -> str:
+        """A zero-width space breaks each special token, so that the text cannot end a turn."""
+        return self._special_text.sub(lambda token: f"{token[0][0]}\u200b{token[0][1:]}", text)
+
+    def render(self, messages: Messages, tools: Sequence[Any] = (), *, reply: bool = True) -> str:
         if self.raw:
             return "\n\n".join(message["content"] for message in messages)
         try:
             return str(
                 self.tokenizer.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=reply
+                    messages, tools=list(tools) or None, tokenize=False, add_generation_prompt=reply
                 )
             )
         except Exception as error:
             raise UserError(f"chat_template cannot render the prompt: {describe(error)}") from None
 
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        # A template writes its own BOS. Raw text gets the tokenizer's, unless it has one already.
+        bos = self.tokenizer.bos_token_id
+        encoded = self.tokenizer(texts, add_special_tokens=self.raw, verbose=False)["input_ids"]
+        return [ids[1:] if self.raw and ids[:2] == [bos, bos] else ids for ids in encoded]
+
     def _turn_ends(self) -> list[int]:
         """The tokenizer's EOS, and the special token with which the template closes a reply."""
         eos = self.tokenizer.eos_token_id
         ends = [] if eos is None else [eos]
-        if self.raw:
-            return ends
-        mark = "THE REPLY"
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": mark}]
-        after = self._render(turns, reply=False).partition(mark)[2].strip()
-        special = {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-        first = self.tokenizer.encode(after, add_special_tokens=False)[:1]
-        return ends + [token for token in first if token in special]
+        after = self.render(_TURN, reply=False).partition(_MARK)[2].strip()
+        return ends + [token for token in self.encode_text(after)[:1] if token in self._special]
 
 
 def _declared_stop_ids(folder: Path) -> list[int]:

@@ -1,7 +1,9 @@
 """Finds a model's files, downloading them once if it is on the Hugging Face hub."""
 
+import json
 import os
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 from groupmesh.errors import UserError, describe
@@ -17,6 +19,23 @@ def locate_model(model: str, revision: str | None = None, *, weights: bool = Tru
     if weights and not (any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))):
         raise UserError(f"model: {model} has no .safetensors or .bin weights")
     return folder
+
+
+@dataclass(frozen=True)
+class ModelLimits:
+    vocabulary: int
+    #: None for a model that states no limit.
+    context: int | None
+
+
+def model_limits(folder: Path) -> ModelLimits:
+    try:
+        settings = json.loads((folder / "config.json").read_bytes())
+    except ValueError as error:
+        raise UserError(f"{folder / 'config.json'}: not JSON: {error}") from None
+    settings |= settings.get("text_config") or {}
+    context = settings.get("max_position_embeddings") or settings.get("n_positions")
+    return ModelLimits(settings.get("vocab_size") or 2**31, context)
 
 
 def pinned_revision(model: str, folder: Path) -> str | None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import safetensors.torch
@@ -25,13 +26,18 @@ def read_weights(policy: PolicyVersion) -> dict[str, Tensor]:
     return safetensors.torch.load(content)
 
 
+@dataclass(frozen=True)
+class Adapter:
+    #: For each matrix that it changes, two whose scaled product is added to it.
+    factors: dict[str, tuple[Tensor, Tensor]]
+    scale: float
+
+
 class _Merged(Mapping[str, Tensor]):
     """Merges each matrix when it is asked for, so that no whole extra copy is ever held."""
 
-    def __init__(
-        self, base: Weights, factors: dict[str, tuple[Tensor, Tensor]], scale: float
-    ) -> None:
-        self._base, self._factors, self._scale = base, factors, scale
+    def __init__(self, base: Weights, adapter: Adapter) -> None:
+        self._base, self._factors, self._scale = base, adapter.factors, adapter.scale
 
     def __getitem__(self, name: str) -> Tensor:
         base = self._base[name]
@@ -52,22 +58,40 @@ class BaseWeights:
     """Keeps a model's weights as loaded, so that merging never accumulates rounding."""
 
     def __init__(self, model: Any) -> None:
-        self._base = {name: parameter.data for name, parameter in model.named_parameters()}
+        self._model, self._device = model, model.device
+        self._kept = {name: parameter.data for name, parameter in model.named_parameters()}
         self._transposed = {name for name, m in model.named_modules() if isinstance(m, Conv1D)}
+
+    @property
+    def _base(self) -> dict[str, Tensor]:
+        if next(iter(self._kept.values())).device != self._device:
+            self._move(self._device)
+        return self._kept
+
+    def move_to_host(self) -> None:
+        """Frees a GPU. They move back when they are next asked for."""
+        self._move(torch.device("cpu"))
+
+    def _move(self, device: torch.device) -> None:
+        self._kept = {name: tensor.to(device) for name, tensor in self._kept.items()}
+        install(self._model, self._kept)
 
     def under(self, policy: PolicyVersion) -> Weights:
         """Every parameter by name. Those that the policy leaves alone are not copied."""
         if not policy.uri:
             return self._base
-        stored = read_weights(policy)
         if policy.kind == WEIGHTS_KIND_LORA:
-            return self._merged(stored, policy)
+            return self.merged(self.adapter(policy))
+        stored = read_weights(policy)
         if _shapes(stored) != _shapes(self._base):
             raise GroupmeshError(f"{policy.uri} holds the weights of another model")
         return {name: stored[name].to(base) for name, base in self._base.items()}
 
-    def _merged(self, adapter: dict[str, Tensor], policy: PolicyVersion) -> Weights:
-        factors = {}
+    def merged(self, adapter: Adapter) -> Weights:
+        return _Merged(self._base, adapter)
+
+    def adapter(self, policy: PolicyVersion) -> Adapter:
+        adapter, factors = read_weights(policy), {}
         for key in (key for key in adapter if key.endswith(".lora_A.weight")):
             layer = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
             left, right = adapter[key.replace(".lora_A.", ".lora_B.")], adapter[key]
@@ -80,7 +104,7 @@ class BaseWeights:
         if 2 * len(factors) != len(adapter):
             raise GroupmeshError(f"{policy.uri} holds tensors that are not LoRA matrices")
         settings = json.loads((policy_folder(policy) / "adapter_config.json").read_bytes())
-        return _Merged(self._base, factors, settings["lora_alpha"] / settings["r"])
+        return Adapter(factors, settings["lora_alpha"] / settings["r"])
 
 
 def install(model: Any, weights: Weights) -> None:

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from groupmesh.runs.policies import read_policy
+from groupmesh.runs.records import RecordFile, read_record
 from groupmesh.runs.storage import fsync, read_manifest, sha256, write_manifest
 from groupmesh.v1.types_pb2 import PolicyVersion
 
 log = logging.getLogger(__name__)
+_LINEAGE = "lineage.jsonl"
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,10 @@ def commit_checkpoint(folder: Path, step: int, state: dict[str, Any]) -> None:
 
 
 def latest_checkpoint(parent: Path) -> Checkpoint | None:
-    """The highest that is committed and undamaged."""
+    """The highest of the surviving lineage that is committed and undamaged."""
+    branches = list(read_record(parent / _LINEAGE))
     for step, folder in versions(parent):
-        if not (folder / "manifest.json").exists():
+        if not (folder / "manifest.json").exists() or _is_cut_off(folder, step, branches):
             continue
         try:
             manifest = read_manifest(folder / "manifest.json")
@@ -63,11 +66,32 @@ def latest_checkpoint(parent: Path) -> Checkpoint | None:
     return None
 
 
+def branch_from_latest(parent: Path, attempt: str) -> Checkpoint | None:
+    """Notes where an attempt starts. A later checkpoint of an earlier one then counts for nothing,
+    as it must: a fenced trainer can still commit one, after the records have been rolled back."""
+    chosen = latest_checkpoint(parent)
+    parent.mkdir(exist_ok=True)
+    lineage = RecordFile(parent / _LINEAGE, last_step=2**62)
+    lineage.append({"attempt": attempt, "step": chosen.step if chosen else 0})
+    lineage.make_durable()
+    return chosen
+
+
+def _is_cut_off(folder: Path, step: int, branches: list[dict[str, Any]]) -> bool:
+    attempts, own = [branch["attempt"] for branch in branches], folder.name.partition("-")[2]
+    later = branches[attempts.index(own) + 1 :] if own in attempts else []
+    return any(branch["step"] < step for branch in later)
+
+
 def prune_checkpoints(newest: Path, step: int, keep: int) -> None:
     """Keeps `newest` and the committed ones just before it."""
     others = [(s, folder) for s, folder in versions(newest.parent) if folder != newest]
-    kept = [f for s, f in others if s < step and (f / "manifest.json").exists()][: keep - 1]
+    branches = list(read_record(newest.parent / _LINEAGE))
+    if _is_cut_off(newest, step, branches):
+        return
+    whole = [(s, f) for s, f in others if s < step and (f / "manifest.json").exists()]
+    kept = [f for s, f in whole if not _is_cut_off(f, s, branches)][: keep - 1]
     for other_step, folder in others:
         if other_step <= step and folder not in kept:
             (folder / "manifest.json").unlink(missing_ok=True)
-            shutil.rmtree(folder)
+            shutil.rmtree(folder, ignore_errors=True)

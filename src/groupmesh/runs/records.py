@@ -26,6 +26,7 @@ class RecordFile:
 
     def __init__(self, path: Path, last_step: int) -> None:
         draft = path.with_suffix(".draft")
+        draft.unlink(missing_ok=True)
         self._file = draft.open("w", encoding="utf-8")
         self.last_step = -1
         for line in read_record(path):

@@ -9,12 +9,16 @@ from groupmesh.errors import UserError
 from groupmesh.runs.directory import RunDescription
 
 _FREE: dict[str, Any] = {
-    **dict.fromkeys(("output_dir", "scoring", "eval", "engine"), True),
+    **dict.fromkeys(("output_dir", "scoring", "eval", "engine", "recovery"), True),
     # The rows are compared by digest, so their files may move.
     "data": {"train", "eval", "prompt_key", "answer_key"},
+    "rollout": {"workers"},
     "trainer": {
         "steps",
         "processes",
+        "min_nodes",
+        "max_nodes",
+        "shard",
         "checkpoint_every",
         "keep_checkpoints",
         "micro_batch_size",
@@ -50,6 +54,11 @@ def _fixed(config: Config) -> dict[str, Any]:
     # Code is known by its file's name, so that a project can move and a bug can be fixed.
     fixed["reward"] = [term | {"name": Path(term["name"]).name} for term in fixed["reward"]]
     fixed["algorithm"]["plugins"] = [Path(file).name for file in config.algorithm.plugins]
+    fixed["rollout"]["agents"] = [Path(file).name for file in config.rollout.agents]
+    for entry in fixed["tools"]:
+        entry["name"] = Path(entry["name"]).name
+        if entry["name"] == "mcp":
+            entry["options"] = entry["options"]["only"]  # A server may move.
     return fixed
 
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from groupmesh.v1 import types_pb2 as groupmesh_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dgroupmesh/v1/generation.proto\x12\x0cgroupmesh.v1\x1a\x18groupmesh/v1/types.proto\"\xc8\x01\n\x0fGenerateRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12(\n\x08sampling\x18\x02 \x01(\x0b\x32\x16.groupmesh.v1.Sampling\x12+\n\x06policy\x18\x03 \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion\x12\x16\n\x0estop_token_ids\x18\x04 \x03(\x05\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x0f\n\x07session\x18\x06 \x01(\t\x12\x14\n\x0c\x63hunk_tokens\x18\x07 \x01(\x05\"\x97\x01\n\x10GenerateResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x31\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1a.groupmesh.v1.FinishReason\x12+\n\x06policy\x18\x04 \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion2`\n\x11GenerationService\x12K\n\x08Generate\x12\x1d.groupmesh.v1.GenerateRequest\x1a\x1e.groupmesh.v1.GenerateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dgroupmesh/v1/generation.proto\x12\x0cgroupmesh.v1\x1a\x18groupmesh/v1/types.proto\"\x98\x02\n\x0fGenerateRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12(\n\x08sampling\x18\x02 \x01(\x0b\x32\x16.groupmesh.v1.Sampling\x12+\n\x06policy\x18\x03 \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion\x12\x16\n\x0estop_token_ids\x18\x04 \x03(\x05\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x0f\n\x07session\x18\x06 \x01(\t\x12\x14\n\x0c\x63hunk_tokens\x18\x07 \x01(\x05\x12\r\n\x05group\x18\x08 \x01(\t\x12\x12\n\ngroup_size\x18\t \x01(\x05\x12\x0e\n\x06\x65ngine\x18\n \x01(\t\x12\r\n\x05model\x18\x0b \x01(\t\x12\x0c\n\x04team\x18\x0c \x01(\t\"\xbe\x01\n\x10GenerateResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x31\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1a.groupmesh.v1.FinishReason\x12+\n\x06policy\x18\x04 \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion\x12\x15\n\rcached_tokens\x18\x05 \x01(\x05\x12\x0e\n\x06\x65ngine\x18\x06 \x01(\t2`\n\x11GenerationService\x12K\n\x08Generate\x12\x1d.groupmesh.v1.GenerateRequest\x1a\x1e.groupmesh.v1.GenerateResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,9 +33,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'groupmesh.v1.generation_pb2
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GENERATEREQUEST']._serialized_start=74
-  _globals['_GENERATEREQUEST']._serialized_end=274
-  _globals['_GENERATERESPONSE']._serialized_start=277
-  _globals['_GENERATERESPONSE']._serialized_end=428
-  _globals['_GENERATIONSERVICE']._serialized_start=430
-  _globals['_GENERATIONSERVICE']._serialized_end=526
+  _globals['_GENERATEREQUEST']._serialized_end=354
+  _globals['_GENERATERESPONSE']._serialized_start=357
+  _globals['_GENERATERESPONSE']._serialized_end=547
+  _globals['_GENERATIONSERVICE']._serialized_start=549
+  _globals['_GENERATIONSERVICE']._serialized_end=645
 # @@protoc_insertion_point(module_scope)

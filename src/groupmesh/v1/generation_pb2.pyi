@@ -24,12 +24,27 @@ class GenerateRequest(google.protobuf.message.Message):
     SEED_FIELD_NUMBER: builtins.int
     SESSION_FIELD_NUMBER: builtins.int
     CHUNK_TOKENS_FIELD_NUMBER: builtins.int
+    GROUP_FIELD_NUMBER: builtins.int
+    GROUP_SIZE_FIELD_NUMBER: builtins.int
+    ENGINE_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    TEAM_FIELD_NUMBER: builtins.int
     seed: builtins.int
     """The same seed, context and weights give the same tokens, up to rounding."""
     session: builtins.str
-    """Requests with one session go to one engine. May be empty."""
+    """The turns of one episode share a session, which stays with its prefix cache. May be empty."""
     chunk_tokens: builtins.int
     """Tokens in each response. 0 sends them all in one, which costs least."""
+    group: builtins.str
+    """The samples of one prompt share a group, and start on one engine. May be empty."""
+    group_size: builtins.int
+    """How many samples the group has, so that room is kept for those that are still to come."""
+    engine: builtins.str
+    """The `engine` of the session's last response. With it, any gateway replica finds the cache."""
+    model: builtins.str
+    """The base model, as the config names it. Empty for any."""
+    team: builtins.str
+    """Whose share it counts against, and whose cache it may use. A gateway sets it from the token."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The context."""
@@ -56,9 +71,14 @@ class GenerateRequest(google.protobuf.message.Message):
         seed: builtins.int = ...,
         session: builtins.str = ...,
         chunk_tokens: builtins.int = ...,
+        group: builtins.str = ...,
+        group_size: builtins.int = ...,
+        engine: builtins.str = ...,
+        model: builtins.str = ...,
+        team: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["policy", b"policy", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk_tokens", b"chunk_tokens", "policy", b"policy", "sampling", b"sampling", "seed", b"seed", "session", b"session", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk_tokens", b"chunk_tokens", "engine", b"engine", "group", b"group", "group_size", b"group_size", "model", b"model", "policy", b"policy", "sampling", b"sampling", "seed", b"seed", "session", b"session", "stop_token_ids", b"stop_token_ids", "team", b"team", "token_ids", b"token_ids"]) -> None: ...
 
 global___GenerateRequest = GenerateRequest
 
@@ -70,8 +90,14 @@ class GenerateResponse(google.protobuf.message.Message):
     LOGPROBS_FIELD_NUMBER: builtins.int
     FINISH_REASON_FIELD_NUMBER: builtins.int
     POLICY_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    ENGINE_FIELD_NUMBER: builtins.int
     finish_reason: groupmesh.v1.types_pb2.FinishReason.ValueType
     """Set on the last response."""
+    cached_tokens: builtins.int
+    """On the last response: how many of the context's tokens did not have to be computed."""
+    engine: builtins.str
+    """On a gateway's last response: an opaque name for the engine."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The tokens since the last response."""
@@ -91,8 +117,10 @@ class GenerateResponse(google.protobuf.message.Message):
         logprobs: collections.abc.Iterable[builtins.float] | None = ...,
         finish_reason: groupmesh.v1.types_pb2.FinishReason.ValueType = ...,
         policy: groupmesh.v1.types_pb2.PolicyVersion | None = ...,
+        cached_tokens: builtins.int = ...,
+        engine: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["policy", b"policy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "policy", b"policy", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "engine", b"engine", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "policy", b"policy", "token_ids", b"token_ids"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse

@@ -22,20 +22,21 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from groupmesh.v1 import events_pb2 as groupmesh_dot_v1_dot_events__pb2
 from groupmesh.v1 import types_pb2 as groupmesh_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1agroupmesh/v1/rollout.proto\x12\x0cgroupmesh.v1\x1a\x18groupmesh/v1/types.proto\"\xa9\x01\n\x0eRolloutRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12$\n\x06prompt\x18\x02 \x01(\x0b\x32\x14.groupmesh.v1.Prompt\x12(\n\x08sampling\x18\x03 \x01(\x0b\x32\x16.groupmesh.v1.Sampling\x12+\n\x06policy\x18\x04 \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion\x12\r\n\x05seeds\x18\x05 \x03(\x04\"N\n\x0fRolloutResponse\x12\r\n\x05index\x18\x01 \x01(\x05\x12,\n\ntrajectory\x18\x02 \x01(\x0b\x32\x18.groupmesh.v1.Trajectory2Z\n\x0eRolloutService\x12H\n\x07Rollout\x12\x1c.groupmesh.v1.RolloutRequest\x1a\x1d.groupmesh.v1.RolloutResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1agroupmesh/v1/rollout.proto\x12\x0cgroupmesh.v1\x1a\x19groupmesh/v1/events.proto\x1a\x18groupmesh/v1/types.proto\"\xbe\x01\n\x0eRolloutRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12$\n\x06prompt\x18\x02 \x01(\x0b\x32\x14.groupmesh.v1.Prompt\x12(\n\x08sampling\x18\x03 \x01(\x0b\x32\x16.groupmesh.v1.Sampling\x12+\n\x06policy\x18\x04 \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion\x12\r\n\x05seeds\x18\x05 \x03(\x04\x12\x13\n\x0bsend_events\x18\x06 \x01(\x08\"\x81\x01\n\x0fRolloutResponse\x12\r\n\x05index\x18\x01 \x01(\x05\x12.\n\ntrajectory\x18\x02 \x01(\x0b\x32\x18.groupmesh.v1.TrajectoryH\x00\x12$\n\x05\x65vent\x18\x03 \x01(\x0b\x32\x13.groupmesh.v1.EventH\x00\x42\t\n\x07\x63ontent2Z\n\x0eRolloutService\x12H\n\x07Rollout\x12\x1c.groupmesh.v1.RolloutRequest\x1a\x1d.groupmesh.v1.RolloutResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'groupmesh.v1.rollout_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ROLLOUTREQUEST']._serialized_start=71
-  _globals['_ROLLOUTREQUEST']._serialized_end=240
-  _globals['_ROLLOUTRESPONSE']._serialized_start=242
-  _globals['_ROLLOUTRESPONSE']._serialized_end=320
-  _globals['_ROLLOUTSERVICE']._serialized_start=322
-  _globals['_ROLLOUTSERVICE']._serialized_end=412
+  _globals['_ROLLOUTREQUEST']._serialized_start=98
+  _globals['_ROLLOUTREQUEST']._serialized_end=288
+  _globals['_ROLLOUTRESPONSE']._serialized_start=291
+  _globals['_ROLLOUTRESPONSE']._serialized_end=420
+  _globals['_ROLLOUTSERVICE']._serialized_start=422
+  _globals['_ROLLOUTSERVICE']._serialized_end=512
 # @@protoc_insertion_point(module_scope)

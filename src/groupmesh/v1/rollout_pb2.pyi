@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import groupmesh.v1.events_pb2
 import groupmesh.v1.types_pb2
 import typing
 
@@ -22,8 +23,11 @@ class RolloutRequest(google.protobuf.message.Message):
     SAMPLING_FIELD_NUMBER: builtins.int
     POLICY_FIELD_NUMBER: builtins.int
     SEEDS_FIELD_NUMBER: builtins.int
+    SEND_EVENTS_FIELD_NUMBER: builtins.int
     run: builtins.str
     """The run whose agent and model to use. Empty for the config that the worker started with."""
+    send_events: builtins.bool
+    """Also send each event as it happens."""
     @property
     def prompt(self) -> groupmesh.v1.types_pb2.Prompt:
         """The task."""
@@ -48,9 +52,10 @@ class RolloutRequest(google.protobuf.message.Message):
         sampling: groupmesh.v1.types_pb2.Sampling | None = ...,
         policy: groupmesh.v1.types_pb2.PolicyVersion | None = ...,
         seeds: collections.abc.Iterable[builtins.int] | None = ...,
+        send_events: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["policy", b"policy", "prompt", b"prompt", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["policy", b"policy", "prompt", b"prompt", "run", b"run", "sampling", b"sampling", "seeds", b"seeds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["policy", b"policy", "prompt", b"prompt", "run", b"run", "sampling", b"sampling", "seeds", b"seeds", "send_events", b"send_events"]) -> None: ...
 
 global___RolloutRequest = RolloutRequest
 
@@ -60,19 +65,26 @@ class RolloutResponse(google.protobuf.message.Message):
 
     INDEX_FIELD_NUMBER: builtins.int
     TRAJECTORY_FIELD_NUMBER: builtins.int
+    EVENT_FIELD_NUMBER: builtins.int
     index: builtins.int
     """The position of the episode's seed in the request."""
     @property
     def trajectory(self) -> groupmesh.v1.types_pb2.Trajectory:
-        """Not scored."""
+        """The episode's last response. Not scored."""
+
+    @property
+    def event(self) -> groupmesh.v1.events_pb2.Event:
+        """Only with `send_events`."""
 
     def __init__(
         self,
         *,
         index: builtins.int = ...,
         trajectory: groupmesh.v1.types_pb2.Trajectory | None = ...,
+        event: groupmesh.v1.events_pb2.Event | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["trajectory", b"trajectory"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["index", b"index", "trajectory", b"trajectory"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["content", b"content", "event", b"event", "trajectory", b"trajectory"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "event", b"event", "index", b"index", "trajectory", b"trajectory"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["trajectory", "event"] | None: ...
 
 global___RolloutResponse = RolloutResponse

@@ -15,6 +15,132 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class GetValueRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    """teams/{team}/runs/{run}"""
+    key: builtins.str
+    """At most 1,024 characters."""
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        key: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key", "run", b"run"]) -> None: ...
+
+global___GetValueRequest = GetValueRequest
+
+@typing.final
+class GetValueResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VALUE_FIELD_NUMBER: builtins.int
+    value: builtins.bytes
+    """As it stands."""
+    def __init__(
+        self,
+        *,
+        value: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["value", b"value"]) -> None: ...
+
+global___GetValueResponse = GetValueResponse
+
+@typing.final
+class SetValueRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    EXPECTED_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    """teams/{team}/runs/{run}"""
+    key: builtins.str
+    """At most 1,024 characters."""
+    value: builtins.bytes
+    """At most 1 MiB. Empty deletes the key."""
+    expected: builtins.bytes
+    """If present, nothing is written unless the key holds this."""
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        key: builtins.str = ...,
+        value: builtins.bytes = ...,
+        expected: builtins.bytes | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_expected", b"_expected", "expected", b"expected"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_expected", b"_expected", "expected", b"expected", "key", b"key", "run", b"run", "value", b"value"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_expected", b"_expected"]) -> typing.Literal["expected"] | None: ...
+
+global___SetValueRequest = SetValueRequest
+
+@typing.final
+class SetValueResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VALUE_FIELD_NUMBER: builtins.int
+    value: builtins.bytes
+    """What the key holds now."""
+    def __init__(
+        self,
+        *,
+        value: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["value", b"value"]) -> None: ...
+
+global___SetValueResponse = SetValueResponse
+
+@typing.final
+class KeepRunRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    LAUNCH_FIELD_NUMBER: builtins.int
+    LEAVE_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    """teams/{team}/runs/{run}"""
+    host: builtins.str
+    """As in ClaimRun."""
+    launch: builtins.str
+    """As ClaimRun gave it."""
+    leave: builtins.bool
+    """Gives the place up instead."""
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        host: builtins.str = ...,
+        launch: builtins.str = ...,
+        leave: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "launch", b"launch", "leave", b"leave", "run", b"run"]) -> None: ...
+
+global___KeepRunRequest = KeepRunRequest
+
+@typing.final
+class KeepRunResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    """Steps trained."""
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["step", b"step"]) -> None: ...
+
+global___KeepRunResponse = KeepRunResponse
+
+@typing.final
 class ClaimRunRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -43,17 +169,21 @@ class ClaimRunResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RUN_FIELD_NUMBER: builtins.int
+    LAUNCH_FIELD_NUMBER: builtins.int
+    launch: builtins.str
+    """New each time that the run is created. It is the id of the rendezvous."""
     @property
     def run(self) -> groupmesh.v1.runs_pb2.Run:
-        """Absent if none was pending."""
+        """Absent if none had room."""
 
     def __init__(
         self,
         *,
         run: groupmesh.v1.runs_pb2.Run | None = ...,
+        launch: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["run", b"run"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["launch", b"launch", "run", b"run"]) -> None: ...
 
 global___ClaimRunResponse = ClaimRunResponse
 
@@ -201,6 +331,7 @@ class FinishRunRequest(google.protobuf.message.Message):
     ERROR_FIELD_NUMBER: builtins.int
     USER_ERROR_FIELD_NUMBER: builtins.int
     TOKEN_FIELD_NUMBER: builtins.int
+    REJECT_GROUPS_FIELD_NUMBER: builtins.int
     run: builtins.str
     """teams/{team}/runs/{run}"""
     error: builtins.str
@@ -209,6 +340,8 @@ class FinishRunRequest(google.protobuf.message.Message):
     """True if the error is a mistake in the config."""
     token: builtins.str
     """As attached, so that a fenced trainer ends nothing. Empty from a host."""
+    reject_groups: builtins.bool
+    """The stored groups are why it failed, so they are not replayed when it is started again."""
     def __init__(
         self,
         *,
@@ -216,8 +349,9 @@ class FinishRunRequest(google.protobuf.message.Message):
         error: builtins.str = ...,
         user_error: builtins.bool = ...,
         token: builtins.str = ...,
+        reject_groups: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "run", b"run", "token", b"token", "user_error", b"user_error"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "reject_groups", b"reject_groups", "run", b"run", "token", b"token", "user_error", b"user_error"]) -> None: ...
 
 global___FinishRunRequest = FinishRunRequest
 

@@ -40,6 +40,11 @@ class TrainingServiceStub(object):
                 request_serializer=groupmesh_dot_v1_dot_training__pb2.ClaimRunRequest.SerializeToString,
                 response_deserializer=groupmesh_dot_v1_dot_training__pb2.ClaimRunResponse.FromString,
                 _registered_method=True)
+        self.KeepRun = channel.unary_unary(
+                '/groupmesh.v1.TrainingService/KeepRun',
+                request_serializer=groupmesh_dot_v1_dot_training__pb2.KeepRunRequest.SerializeToString,
+                response_deserializer=groupmesh_dot_v1_dot_training__pb2.KeepRunResponse.FromString,
+                _registered_method=True)
         self.Attach = channel.unary_unary(
                 '/groupmesh.v1.TrainingService/Attach',
                 request_serializer=groupmesh_dot_v1_dot_training__pb2.AttachRequest.SerializeToString,
@@ -67,7 +72,14 @@ class TrainingServiceServicer(object):
     """
 
     def ClaimRun(self, request, context):
-        """Waits for one of a team's pending runs and marks it running.
+        """Waits for one of a team's runs that has room for another node, and marks it running.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def KeepRun(self, request, context):
+        """A host keeps its place by calling this every second. ABORTED means that it has none.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -108,6 +120,11 @@ def add_TrainingServiceServicer_to_server(servicer, server):
                     servicer.ClaimRun,
                     request_deserializer=groupmesh_dot_v1_dot_training__pb2.ClaimRunRequest.FromString,
                     response_serializer=groupmesh_dot_v1_dot_training__pb2.ClaimRunResponse.SerializeToString,
+            ),
+            'KeepRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.KeepRun,
+                    request_deserializer=groupmesh_dot_v1_dot_training__pb2.KeepRunRequest.FromString,
+                    response_serializer=groupmesh_dot_v1_dot_training__pb2.KeepRunResponse.SerializeToString,
             ),
             'Attach': grpc.unary_unary_rpc_method_handler(
                     servicer.Attach,
@@ -158,6 +175,33 @@ class TrainingService(object):
             '/groupmesh.v1.TrainingService/ClaimRun',
             groupmesh_dot_v1_dot_training__pb2.ClaimRunRequest.SerializeToString,
             groupmesh_dot_v1_dot_training__pb2.ClaimRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def KeepRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/groupmesh.v1.TrainingService/KeepRun',
+            groupmesh_dot_v1_dot_training__pb2.KeepRunRequest.SerializeToString,
+            groupmesh_dot_v1_dot_training__pb2.KeepRunResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -266,6 +310,126 @@ class TrainingService(object):
             '/groupmesh.v1.TrainingService/FinishRun',
             groupmesh_dot_v1_dot_training__pb2.FinishRunRequest.SerializeToString,
             groupmesh_dot_v1_dot_training__pb2.FinishRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class RendezvousServiceStub(object):
+    """Keys and values for a run's torchrun rendezvous. They go when the run ends.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.GetValue = channel.unary_unary(
+                '/groupmesh.v1.RendezvousService/GetValue',
+                request_serializer=groupmesh_dot_v1_dot_training__pb2.GetValueRequest.SerializeToString,
+                response_deserializer=groupmesh_dot_v1_dot_training__pb2.GetValueResponse.FromString,
+                _registered_method=True)
+        self.SetValue = channel.unary_unary(
+                '/groupmesh.v1.RendezvousService/SetValue',
+                request_serializer=groupmesh_dot_v1_dot_training__pb2.SetValueRequest.SerializeToString,
+                response_deserializer=groupmesh_dot_v1_dot_training__pb2.SetValueResponse.FromString,
+                _registered_method=True)
+
+
+class RendezvousServiceServicer(object):
+    """Keys and values for a run's torchrun rendezvous. They go when the run ends.
+    """
+
+    def GetValue(self, request, context):
+        """A missing key has an empty value.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetValue(self, request, context):
+        """Writes, or compares and writes, in one step.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_RendezvousServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'GetValue': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetValue,
+                    request_deserializer=groupmesh_dot_v1_dot_training__pb2.GetValueRequest.FromString,
+                    response_serializer=groupmesh_dot_v1_dot_training__pb2.GetValueResponse.SerializeToString,
+            ),
+            'SetValue': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetValue,
+                    request_deserializer=groupmesh_dot_v1_dot_training__pb2.SetValueRequest.FromString,
+                    response_serializer=groupmesh_dot_v1_dot_training__pb2.SetValueResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'groupmesh.v1.RendezvousService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('groupmesh.v1.RendezvousService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class RendezvousService(object):
+    """Keys and values for a run's torchrun rendezvous. They go when the run ends.
+    """
+
+    @staticmethod
+    def GetValue(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/groupmesh.v1.RendezvousService/GetValue',
+            groupmesh_dot_v1_dot_training__pb2.GetValueRequest.SerializeToString,
+            groupmesh_dot_v1_dot_training__pb2.GetValueResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetValue(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/groupmesh.v1.RendezvousService/SetValue',
+            groupmesh_dot_v1_dot_training__pb2.SetValueRequest.SerializeToString,
+            groupmesh_dot_v1_dot_training__pb2.SetValueResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -13,6 +13,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import groupmesh.v1.events_pb2
 import sys
 import typing
 
@@ -57,6 +58,12 @@ class _FinishReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     """A stop token, which is included in the token ids."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
     """The token budget or the model's context ran out."""
+    FINISH_REASON_TURNS: _FinishReason.ValueType  # 3
+    """For an episode: it had made all the model calls that it may."""
+    FINISH_REASON_TIME: _FinishReason.ValueType  # 4
+    """For an episode: its time ran out."""
+    FINISH_REASON_ERROR: _FinishReason.ValueType  # 5
+    """For an episode: its agent raised, and `reward.error` says what."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why sampling ended."""
@@ -67,6 +74,12 @@ FINISH_REASON_STOP: FinishReason.ValueType  # 1
 """A stop token, which is included in the token ids."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 """The token budget or the model's context ran out."""
+FINISH_REASON_TURNS: FinishReason.ValueType  # 3
+"""For an episode: it had made all the model calls that it may."""
+FINISH_REASON_TIME: FinishReason.ValueType  # 4
+"""For an episode: its time ran out."""
+FINISH_REASON_ERROR: FinishReason.ValueType  # 5
+"""For an episode: its agent raised, and `reward.error` says what."""
 global___FinishReason = FinishReason
 
 @typing.final
@@ -110,6 +123,7 @@ class Prompt(google.protobuf.message.Message):
     DATA_SOURCE_FIELD_NUMBER: builtins.int
     COLUMNS_JSON_FIELD_NUMBER: builtins.int
     PLAIN_FIELD_NUMBER: builtins.int
+    AGENT_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The row's `id`, or else its position in the dataset, from 0."""
     ground_truth_json: builtins.str
@@ -120,6 +134,8 @@ class Prompt(google.protobuf.message.Message):
     """The row's other columns as a JSON object. May be empty."""
     plain: builtins.bool
     """True if the row gave its prompt as a string and not as messages."""
+    agent: builtins.str
+    """The row's `agent_name`. Empty for the config's agent."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
         """The conversation so far."""
@@ -133,8 +149,9 @@ class Prompt(google.protobuf.message.Message):
         data_source: builtins.str = ...,
         columns_json: builtins.str = ...,
         plain: builtins.bool = ...,
+        agent: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["columns_json", b"columns_json", "data_source", b"data_source", "ground_truth_json", b"ground_truth_json", "id", b"id", "messages", b"messages", "plain", b"plain"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "columns_json", b"columns_json", "data_source", b"data_source", "ground_truth_json", b"ground_truth_json", "id", b"id", "messages", b"messages", "plain", b"plain"]) -> None: ...
 
 global___Prompt = Prompt
 
@@ -151,6 +168,7 @@ class PolicyVersion(google.protobuf.message.Message):
     DIGEST_FIELD_NUMBER: builtins.int
     BASE_REVISION_FIELD_NUMBER: builtins.int
     KIND_FIELD_NUMBER: builtins.int
+    PROBE_FIELD_NUMBER: builtins.int
     run: builtins.str
     """The run that published it: teams/{team}/runs/{run}."""
     step: builtins.int
@@ -165,6 +183,10 @@ class PolicyVersion(google.protobuf.message.Message):
     """The base model's hub commit. Empty for a folder."""
     kind: global___WeightsKind.ValueType
     """Adapter or full weights."""
+    @property
+    def probe(self) -> global___Probe:
+        """If present, an engine checks its own results against these after it loads the weights."""
+
     def __init__(
         self,
         *,
@@ -175,10 +197,48 @@ class PolicyVersion(google.protobuf.message.Message):
         digest: builtins.str = ...,
         base_revision: builtins.str = ...,
         kind: global___WeightsKind.ValueType = ...,
+        probe: global___Probe | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "base_revision", b"base_revision", "digest", b"digest", "kind", b"kind", "run", b"run", "step", b"step", "uri", b"uri"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["probe", b"probe"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "base_revision", b"base_revision", "digest", b"digest", "kind", b"kind", "probe", b"probe", "run", b"run", "step", b"step", "uri", b"uri"]) -> None: ...
 
 global___PolicyVersion = PolicyVersion
+
+@typing.final
+class Probe(google.protobuf.message.Message):
+    """What the trainer's copy of some weights predicts at a few places in a sequence."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    LENGTHS_FIELD_NUMBER: builtins.int
+    LOGPROBS_FIELD_NUMBER: builtins.int
+    TOLERANCE_FIELD_NUMBER: builtins.int
+    tolerance: builtins.float
+    """The largest mean absolute difference that rounding explains."""
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The sequence."""
+
+    @property
+    def lengths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Each place, as the number of tokens before it."""
+
+    @property
+    def logprobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """For each place, the logprob of the likeliest token."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        lengths: collections.abc.Iterable[builtins.int] | None = ...,
+        logprobs: collections.abc.Iterable[builtins.float] | None = ...,
+        tolerance: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lengths", b"lengths", "logprobs", b"logprobs", "token_ids", b"token_ids", "tolerance", b"tolerance"]) -> None: ...
+
+global___Probe = Probe
 
 @typing.final
 class Sampling(google.protobuf.message.Message):
@@ -340,17 +400,51 @@ class Trajectory(google.protobuf.message.Message):
     RESPONSE_FIELD_NUMBER: builtins.int
     STOP_REASON_FIELD_NUMBER: builtins.int
     REWARD_FIELD_NUMBER: builtins.int
+    EVENTS_FIELD_NUMBER: builtins.int
+    MESSAGES_FIELD_NUMBER: builtins.int
+    TRANSCRIPT_FIELD_NUMBER: builtins.int
+    AGENT_REWARD_FIELD_NUMBER: builtins.int
+    INFO_JSON_FIELD_NUMBER: builtins.int
+    TURNS_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    GENERATION_SECONDS_FIELD_NUMBER: builtins.int
+    TOOL_SECONDS_FIELD_NUMBER: builtins.int
+    UNTRACKED_TOKENS_FIELD_NUMBER: builtins.int
     response: builtins.str
-    """The text that scorers see, without special tokens."""
+    """The final answer, which scorers judge: as a rule the last reply, without special tokens."""
     stop_reason: global___FinishReason.ValueType
     """Why the episode ended."""
+    transcript: builtins.str
+    """All text after the last sequence's prompt, tool output too. Empty if that is the response."""
+    agent_reward: builtins.float
+    """What the agent or its environments gave as a reward. It is a term of the whole."""
+    info_json: builtins.str
+    """What the agent tells scorers, as a JSON object. May be empty."""
+    turns: builtins.int
+    """Calls of the model."""
+    seconds: builtins.float
+    """Wall time in all."""
+    generation_seconds: builtins.float
+    """Time spent waiting for the model, summed over calls."""
+    tool_seconds: builtins.float
+    """Time spent waiting for tools. Calls that ran together count once."""
+    untracked_tokens: builtins.int
+    """Tokens that a chat server sampled, and that are therefore in no sequence."""
     @property
     def sequences(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Sequence]:
         """An agent that rewrites its context has several, and they share one advantage."""
 
     @property
     def reward(self) -> global___Reward:
-        """Absent until it is scored."""
+        """Absent until it is scored. An episode that comes with an error is not scored."""
+
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[groupmesh.v1.events_pb2.Event]:
+        """In order."""
+
+    @property
+    def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
+        """What followed the prompt in the last conversation. Empty if that is only the response."""
 
     def __init__(
         self,
@@ -359,9 +453,20 @@ class Trajectory(google.protobuf.message.Message):
         response: builtins.str = ...,
         stop_reason: global___FinishReason.ValueType = ...,
         reward: global___Reward | None = ...,
+        events: collections.abc.Iterable[groupmesh.v1.events_pb2.Event] | None = ...,
+        messages: collections.abc.Iterable[global___Message] | None = ...,
+        transcript: builtins.str = ...,
+        agent_reward: builtins.float | None = ...,
+        info_json: builtins.str = ...,
+        turns: builtins.int = ...,
+        seconds: builtins.float = ...,
+        generation_seconds: builtins.float = ...,
+        tool_seconds: builtins.float = ...,
+        untracked_tokens: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["reward", b"reward"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["response", b"response", "reward", b"reward", "sequences", b"sequences", "stop_reason", b"stop_reason"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_agent_reward", b"_agent_reward", "agent_reward", b"agent_reward", "reward", b"reward"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_agent_reward", b"_agent_reward", "agent_reward", b"agent_reward", "events", b"events", "generation_seconds", b"generation_seconds", "info_json", b"info_json", "messages", b"messages", "response", b"response", "reward", b"reward", "seconds", b"seconds", "sequences", b"sequences", "stop_reason", b"stop_reason", "tool_seconds", b"tool_seconds", "transcript", b"transcript", "turns", b"turns", "untracked_tokens", b"untracked_tokens"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_agent_reward", b"_agent_reward"]) -> typing.Literal["agent_reward"] | None: ...
 
 global___Trajectory = Trajectory
 

@@ -122,7 +122,6 @@ async def test_a_step_is_read_in_slot_order_once_both_stages_are_done(client):
     groups = await reading
     assert [group.slot for group in groups] == [0, 1] and await client.read(1) == groups
     assert len({seed for group in groups for seed in group.seeds}) == 4
-    assert len({group.traceparent for group in groups}) == 2
 
 
 async def test_sampling_never_runs_further_ahead_than_the_bound(client):
@@ -196,7 +195,10 @@ async def test_a_checkpoint_frees_everything_that_it_covers(client):
     await client.sync(1)
     assert await client.read(1)
     await client.sync(1, checkpoint=1)
-    assert await client.redis.keys("groupmesh:{*") == [b"groupmesh:{teams/t/runs/one}:meta"]
+    assert {key.split(b":")[-1] for key in await client.redis.keys("groupmesh:{*")} == {
+        b"meta",
+        b"hosts",
+    }
 
 
 async def test_the_third_failure_fills_the_slot_and_a_plain_release_is_free(client):
@@ -258,11 +260,11 @@ async def test_a_repeated_request_changes_nothing_and_a_new_one_resumes(client):
     assert await client.read(1)
 
 
-@pytest.mark.parametrize(("token", "sampled_again"), [("first", [0, 1]), ("", [])])
-async def test_groups_outlast_a_crash_but_not_the_trainers_verdict(client, token, sampled_again):
+@pytest.mark.parametrize(("reject", "sampled_again"), [(True, [0, 1]), (False, [])])
+async def test_groups_outlast_a_crash_but_not_the_trainers_verdict(client, reject, sampled_again):
     await client.begin()
     await client.complete(rewards=("bug", "bug"))
-    finish = training_pb2.FinishRunRequest(run=client.name, error="why", token=token)
+    finish = training_pb2.FinishRunRequest(run=client.name, error="why", reject_groups=reject)
     await client.training.FinishRun(finish)
     (end,) = await rpc.collect(client.runs.WatchRun, runs_pb2.WatchRunRequest(name=client.name))
     assert (end.run.state, end.run.error) == (runs_pb2.RUN_STATE_FAILED, "why")

@@ -1,6 +1,9 @@
 local host = ARGV[1]
-if get('state') == 'pending' then
-  redis.call('HSET', meta, 'state', 'running', 'host', host)
+local state = get('state')
+if state ~= 'pending' and state ~= 'running' then return false end
+if not seat(host) then return false end
+if state == 'pending' then
+  redis.call('HSET', meta, 'state', 'running')
   announce('run')
 end
-return get('state') == 'running' and get('host') == host
+return get('launch')

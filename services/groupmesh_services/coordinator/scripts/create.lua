@@ -1,11 +1,12 @@
-local request_id, format, directory, config = unpack(ARGV)
+local request_id, format, directory, config, launch, max_nodes, seat_ms = unpack(ARGV)
 if get('request_id') == request_id then return end
 if redis.call('HDEL', meta, 'rejected') == 1 then
   -- These groups may be why it failed, and would fail it again after the cause is fixed.
   redis.call('DEL', queues.score, pending, scored, accepted)
 end
 detach()
-redis.call('HDEL', meta, 'error', 'user_error', 'host', 'step')
+redis.call('HDEL', meta, 'error', 'user_error', 'step')
+redis.call('DEL', hosts, rendezvous)
 redis.call('HSET', meta, 'request_id', request_id, 'format', format, 'directory', directory,
-  'config', config, 'state', 'pending')
+  'config', config, 'state', 'pending', 'launch', launch, 'max_nodes', max_nodes, 'seat_ms', seat_ms)
 announce('run')

@@ -9,6 +9,8 @@ local pending = KEYS[5]   -- hash: slot -> a group that waits for scores, or for
 local scored = KEYS[6]    -- hash: slot -> a finished group
 local accepted = KEYS[7]  -- hash: stage:slot -> the token of the accepted submit
 local setbacks = KEYS[8]  -- hash: failed:slot and expired:slot -> a count
+local hosts = KEYS[9]     -- sorted set: trainer host -> when it loses its place
+local rendezvous = KEYS[10]  -- hash: what its nodes tell each other
 
 local function now()
   local time = redis.call('TIME')
@@ -30,6 +32,16 @@ end
 
 local function announce(topic)
   redis.call('PUBLISH', 'groupmesh:events', topic)
+end
+
+-- Gives a host a place, or renews it, unless the run has all the nodes that it may.
+local function seat(host)
+  local time = now()
+  redis.call('ZREMRANGEBYSCORE', hosts, '-inf', time)
+  local is_full = redis.call('ZCARD', hosts) >= tonumber(get('max_nodes'))
+  if is_full and not redis.call('ZSCORE', hosts, host) then return false end
+  redis.call('ZADD', hosts, time + get('seat_ms'), host)
+  return true
 end
 
 -- Fences the trainer and voids every lease. Accepted groups stay.

@@ -6,8 +6,8 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from groupmesh.config.rewards import ModelOptions
-from groupmesh.data.rows import chat_messages
 from groupmesh.errors import UserError, describe, suggest
+from groupmesh.messages import from_messages
 from groupmesh.models.files import locate_model
 from groupmesh.models.loading import pick_device
 from groupmesh.v1.reward_pb2 import ScoreRequest
@@ -69,7 +69,10 @@ class Classifier:
         if self._input == "pair":
             texts.insert(0, item.prompt.messages[-1].content)
         elif self._input == "chat":
-            turns = [*chat_messages(item.prompt), {"role": "assistant", "content": texts[0]}]
+            turns = [
+                *from_messages(item.prompt.messages),
+                {"role": "assistant", "content": texts[0]},
+            ]
             texts = [self._tokenizer.apply_chat_template(turns, tokenize=False)]
         cut = {"truncation": True, "max_length": self._limit} if self._truncate else {}
         special = self._input != "chat"

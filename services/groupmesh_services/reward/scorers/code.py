@@ -6,8 +6,8 @@ import time
 from typing import Any
 
 from groupmesh.config.rewards import CodeOptions
+from groupmesh.sandbox import Sandbox
 from groupmesh_services.reward.scorers.scorer import Scorer, after_thinking
-from groupmesh_services.sandbox import Sandbox
 
 _FENCED = re.compile(r"^```(?:python3?|py)?[ \t]*\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # Success is a secret printed after the tests, so that exiting early with status 0 earns nothing.

@@ -9,10 +9,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from groupmesh.config.rewards import RewardTerm
-from groupmesh.data.rows import chat_messages
 from groupmesh.errors import UserError, suggest
-from groupmesh.trajectories import sampled_segments
+from groupmesh.messages import from_messages
+from groupmesh.trajectories import sampled_segments, tool_uses
 from groupmesh.user_code import import_file, locate
+from groupmesh.v1.events_pb2 import ToolOutcome
 from groupmesh.v1.reward_pb2 import ScoreRequest
 from groupmesh.v1.types_pb2 import Reward
 from groupmesh_services.reward.scorers.scorer import Scorer, as_number, ground_truth
@@ -99,9 +100,29 @@ def _verl(item: ScoreRequest) -> dict[str, Any]:
     turns = sum(len(sequence.segments) for sequence in item.trajectory.sequences)
     return {
         "data_source": item.prompt.data_source,
-        "solution_str": item.trajectory.response,
+        "solution_str": item.trajectory.transcript or item.trajectory.response,
         "ground_truth": ground_truth(item),
-        "extra_info": extra | {"num_turns": turns, "rollout_reward_scores": {}},
+        "extra_info": extra | {"num_turns": turns, "rollout_reward_scores": {}} | _episode(item),
+    }
+
+
+def _episode(item: ScoreRequest) -> dict[str, Any]:
+    uses = tool_uses(item.trajectory)
+    calls = [
+        {
+            "name": use.name,
+            "arguments": json.loads(use.arguments_json or "null"),
+            "outcome": ToolOutcome.Name(use.outcome).removeprefix("TOOL_OUTCOME_").lower(),
+            "output": use.output,
+        }
+        for use in uses
+    ]
+    return {
+        "final_answer": item.trajectory.response,
+        "tool_calls": calls,
+        "tool_rewards": [use.reward for use in uses if use.HasField("reward")],
+        "turn_scores": [],
+        **json.loads(item.trajectory.info_json or "{}"),
     }
 
 
@@ -123,15 +144,21 @@ def _verl_concurrent(call: _Call, timeout: float, items: Sequence[ScoreRequest])
 
 
 def _trl(call: _Call, max_steps: int, items: Sequence[ScoreRequest]) -> list[Any]:
-    rows = [{"ground_truth": ground_truth(item)} | _columns(item) for item in items]
+    rows = [
+        {"ground_truth": ground_truth(item)} | _episode(item) | _columns(item) for item in items
+    ]
     logged: dict[str, Sequence[Any]] = {}
     offered = {key: [row.get(key) for row in rows] for key in set().union(*rows)} | {
         "prompts": [
-            item.prompt.messages[-1].content if item.prompt.plain else chat_messages(item.prompt)
+            item.prompt.messages[-1].content
+            if item.prompt.plain
+            else from_messages(item.prompt.messages)
             for item in items
         ],
         "completions": [
-            text if item.prompt.plain else [{"role": "assistant", "content": text}]
+            text
+            if item.prompt.plain
+            else from_messages(item.trajectory.messages) or [{"role": "assistant", "content": text}]
             for item in items
             for text in [item.trajectory.response]
         ],

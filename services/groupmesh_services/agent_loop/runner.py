@@ -1,0 +1,170 @@
+"""Runs one config's episodes: picks the agent, gives it an Episode, and sees how it ends."""
+
+import asyncio
+import inspect
+import logging
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+import grpc
+
+from groupmesh import rpc, tracing
+from groupmesh.agents import Episode, OutOfBudget
+from groupmesh.agents.conversations import Conversations
+from groupmesh.agents.episode import Kit
+from groupmesh.agents.record import Budget, OverlongPrompt, TokenRecord
+from groupmesh.chat_server import ChatServer, ChatServerError
+from groupmesh.config import Config
+from groupmesh.errors import UserError, suggest
+from groupmesh.models.chat import ChatFormat
+from groupmesh.models.files import locate_model, model_limits
+from groupmesh.tools.dialect import Dialect
+from groupmesh.tools.toolbox import Toolbox
+from groupmesh.user_code import locate
+from groupmesh.v1 import types_pb2 as pb
+from groupmesh.v1.events_pb2 import Event
+from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
+from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
+from groupmesh_services.agent_loop.built_in import ToolAgent
+from groupmesh_services.agent_loop.catalogue import Factory, load_agents
+from groupmesh_services.agent_loop.text_speaker import TextSpeaker
+
+log = logging.getLogger(__name__)
+# Not the agent's doing, so the whole group is tried again.
+_FAULTS_OF_THE_MESH = (grpc.aio.AioRpcError, ChatServerError, OverlongPrompt)
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the episodes of one group have in common."""
+
+    prompt: pb.Prompt
+    sampling: pb.Sampling
+    policy: pb.PolicyVersion
+    group_size: int
+    traceparent: str
+    group: str
+
+
+@dataclass(frozen=True)
+class Runner:
+    kit: Kit
+    agents: dict[str, Factory]
+    model: GenerationServiceStub | ChatServer
+    context_length: int | None = None
+
+    @classmethod
+    async def start(cls, config: Config, gateway: GenerationServiceStub) -> "Runner":
+        engine, chat, context = config.engine, None, None
+        if engine.kind != "openai":
+            folder = await asyncio.to_thread(
+                locate_model, config.model, config.model_revision, weights=False
+            )
+            chat = await asyncio.to_thread(ChatFormat, folder, config.chat_template)
+            context = model_limits(folder).context
+        agents = await load_agents(config)
+        dialect = Dialect.of(chat, config.tool_calls) if config.tools else Dialect()
+        if config.tools:
+            log.info(
+                "tool calls are %s, %s", dialect.format, "native" if dialect.native else "prompted"
+            )
+        kit = Kit(config, chat, dialect, await Toolbox.start(config.tools, config.tool_calls))
+        if chat:
+            return cls(kit, agents, gateway, context)
+        return cls(
+            kit,
+            agents,
+            ChatServer(engine.urls[0], engine.served_model or config.model, engine.api_key),
+        )
+
+    async def close(self) -> None:
+        await self.kit.toolbox.close()
+        if isinstance(self.model, ChatServer):
+            await self.model.close()
+
+    def added_tokens(self) -> dict[str, int]:
+        """What each agent is known to add to a prompt."""
+        kit, tools = self.kit, 0
+        if kit.chat and kit.config.tools:
+            bare = [{"role": "user", "content": "?"}]
+            examples = [message.model_dump() for message in kit.config.tool_calls.examples]
+            whole = kit.dialect.spell_out([*examples, *bare], kit.toolbox.schemas)
+            tools = len(kit.chat.encode(*whole)) - len(kit.chat.encode(bare))
+        return {name: tools * isinstance(make(), ToolAgent) for name, make in self.agents.items()}
+
+    async def run(
+        self, task: Task, seed: int, on_event: Callable[[Event], object] | None = None
+    ) -> pb.Trajectory:
+        name = task.prompt.agent or self.kit.config.rollout.agent or ""
+        if name not in self.agents:
+            raise UserError(
+                f"prompt {task.prompt.id}: no agent is {name!r}. {suggest(name, self.agents)}"
+            )
+        trajectory = pb.Trajectory()
+        attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": name}
+        with tracing.span(f"invoke_agent {name}", task.traceparent, attributes) as span:
+            episode = self._episode(task, seed, trajectory, span.traceparent, on_event)
+            agent = self.agents[name]()
+            try:
+                await self._within_limits(agent.run(episode), trajectory)
+                episode._finish()
+                if not trajectory.turns:
+                    raise UserError("the episode ended without a reply from the model")
+            except _FAULTS_OF_THE_MESH:
+                raise
+            except (Exception, SystemExit) as error:
+                log.warning("the agent %s raised", name, exc_info=not isinstance(error, UserError))
+                trajectory.stop_reason = pb.FINISH_REASON_ERROR
+                trajectory.reward.error = f"agent {name}: {locate(error, _file_of(agent))}"
+                span.fail(trajectory.reward.error)
+        return trajectory
+
+    async def _within_limits(self, work: Awaitable[None], trajectory: pb.Trajectory) -> None:
+        try:
+            async with asyncio.timeout(self.kit.config.rollout.episode_seconds) as deadline:
+                await work
+        except OutOfBudget:
+            pass
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            trajectory.stop_reason = pb.FINISH_REASON_TIME
+
+    def _episode(
+        self,
+        task: Task,
+        seed: int,
+        trajectory: pb.Trajectory,
+        traceparent: str,
+        on_event: Callable[[Event], object] | None,
+    ) -> Episode:
+        kit, model = self.kit, self.model
+        if isinstance(model, ChatServer):
+            speaker = TextSpeaker(model, kit.dialect, task.sampling, seed, trajectory)
+            return Episode(kit, task.prompt, trajectory, speaker, None, traceparent, on_event)
+        assert kit.chat
+
+        async def generate(request: GenerateRequest) -> Sequence[GenerateResponse]:
+            with tracing.span("turn", traceparent) as span:
+                metadata = rpc.trace_metadata(span.traceparent)
+                return await rpc.collect(model.Generate, request, busy_too=True, metadata=metadata)
+
+        first = GenerateRequest(
+            sampling=task.sampling,
+            policy=task.policy,
+            stop_token_ids=kit.chat.stop_ids,
+            seed=seed,
+            session=secrets.token_hex(8),
+            group=task.group,
+            group_size=task.group_size,
+            model=kit.config.model,
+        )
+        budget = Budget(kit.config.rollout.prompt_length, self.context_length)
+        record = TokenRecord(trajectory, first, budget, generate)
+        conversations = Conversations(record, kit.chat, kit.dialect)
+        return Episode(kit, task.prompt, trajectory, conversations, record, traceparent, on_event)
+
+
+def _file_of(agent: object) -> str:
+    return inspect.getfile(getattr(agent, "_cls", type(agent)))

@@ -1,0 +1,1 @@
+"""The built-in torch engine, for machines without vLLM."""

@@ -1,0 +1,84 @@
+"""Attention over cached keys and values: for one new token in each row, and for a prefill."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from groupmesh_services.engine.builtin.decoder import Attention
+from groupmesh_services.engine.builtin.slots import Slots
+
+# It also returns each query's log-sum-exp, with which two parts of a context can be joined.
+_with_totals = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+
+def for_step(tails: Slots, stems: Slots, stem_of: Sequence[int]) -> Attention:
+    """Each row sees its stem and then its tail. A stem is read once for all rows that share it."""
+    count, device = len(tails.lengths), tails.tensor.device
+    every_row = torch.arange(count, device=device)
+    ends = torch.tensor(tails.lengths, device=device)
+    tail_mask, kv_heads = tails.mask(extra=1), tails.tensor.shape[2] // 2
+
+    def own(layer: int, queries: Tensor, keys_values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        tails.tensor[layer][every_row, :, ends] = keys_values
+        keys, values = tails.tensor[layer, :count, :, : tail_mask.shape[-1]].chunk(2, 1)
+        # The heads that share a key head pose as positions, so that it is read once.
+        return queries.unflatten(1, (kv_heads, -1)), keys, values
+
+    if not stems.lengths:
+        return lambda *given: scaled_dot_product_attention(*own(*given), tail_mask).flatten(1)
+
+    members: list[list[int]] = [[] for _ in stems.lengths]
+    for row, stem in enumerate(stem_of):
+        members[stem].append(row)
+    most = max(map(len, members))
+    seats = torch.tensor([rows + rows[:1] * (most - len(rows)) for rows in members], device=device)
+    stem_index = torch.tensor(stem_of, device=device)
+    seat_index = torch.tensor(
+        [members[s].index(row) for row, s in enumerate(stem_of)], device=device
+    )
+    stem_mask = stems.mask()
+
+    def attend(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
+        grouped, keys, values = own(layer, queries, keys_values)
+        near, near_total = _with_totals(grouped, keys, values, attn_mask=tail_mask)
+        keys, values = stems.tensor[layer, : len(members), :, : stem_mask.shape[-1]].chunk(2, 1)
+        together = grouped[seats].transpose(1, 2).flatten(2, 3)
+        far, far_total = (
+            part.unflatten(2, (most, -1))[stem_index, :, seat_index]
+            for part in _with_totals(together, keys, values, attn_mask=stem_mask)
+        )
+        share = torch.sigmoid(far_total - near_total)[..., None]
+        return torch.lerp(near.float(), far.float(), share).to(near.dtype).flatten(1)
+
+    return attend
+
+
+def for_prefill(pasts: Sequence[Sequence[Tensor]], computed: Sequence[Tensor]) -> Attention:
+    """Stretches lie end to end. Each follows the pieces of its past, and goes into `computed`."""
+    lengths = [stretch.shape[2] for stretch in computed]
+    masks = []
+    for past, length, stretch in zip(pasts, lengths, computed, strict=True):
+        before = sum(piece.shape[2] for piece in past)
+        mask = (
+            stretch.new_full((length, before + length), -torch.inf).triu_(before + 1)
+            if before
+            else None
+        )
+        masks.append(mask)
+
+    def attend(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
+        outputs = []
+        parts = queries.split(lengths), keys_values.split(lengths)
+        for past, stretch, mask, q, kv in zip(pasts, computed, masks, *parts, strict=True):
+            stretch[layer] = kv.transpose(0, 1)
+            seen = torch.cat([piece[layer] for piece in (*past, stretch)], 1)
+            keys, values = seen[None].chunk(2, 1)
+            output = scaled_dot_product_attention(
+                q.transpose(0, 1)[None], keys, values, mask, is_causal=mask is None, enable_gqa=True
+            )
+            outputs.append(output[0].transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    return attend

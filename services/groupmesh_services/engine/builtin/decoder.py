@@ -1,0 +1,168 @@
+"""A Llama-style decoder's arithmetic, with fused projections and no padding."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from groupmesh.models.weights import Adapter, Weights
+
+# From a layer's number, queries [tokens, heads, width] and keys followed by values
+# [tokens, 2 * kv_heads, width], to the attention's output [tokens, heads * width].
+Attention = Callable[[int, Tensor, Tensor], Tensor]
+
+
+class Deltas:
+    """An adapter that is not merged. Its factors are fused as the projections are."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+        self._fused: dict[Any, tuple[Tensor, Tensor] | None] = {}
+
+    def factors(
+        self, widths: tuple[tuple[str, int], ...], like: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """For the layers with these names and output widths, if it adapts any of them."""
+        if widths not in self._fused:
+            given, nothing = self._adapter.factors, torch.empty(0, like.shape[1])
+            pairs = [
+                given.get(f"{name}.weight", (torch.empty(n, 0), nothing)) for name, n in widths
+            ]
+            down = torch.cat([right for _, right in pairs]).to(like)
+            up = torch.block_diag(*(left * self._adapter.scale for left, _ in pairs)).to(like)
+            self._fused[widths] = (down, up) if len(down) else None
+        return self._fused[widths]
+
+
+# Each adapter, with the places of the tokens that it applies to.
+Adapted = Sequence[tuple[Deltas, Tensor]]
+
+
+class Linear:
+    """On a CPU, oneDNN's own layout saves repacking the matrix for every product."""
+
+    def __init__(self, weights: Weights, *names: str) -> None:
+        biases = [weights[f"{name}.bias"] for name in names if f"{name}.bias" in weights]
+        matrices = [weights[f"{name}.weight"] for name in names]
+        self._widths = tuple(zip(names, map(len, matrices), strict=True))
+        self._bias = torch.cat(biases) if biases else None
+        self._matrix = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
+        if _can_pack(self._matrix):
+            self._matrix = torch.ops.mkldnn._reorder_linear_weight(self._matrix, 32)
+
+    def __call__(self, x: Tensor, adapted: Adapted = ()) -> Tensor:
+        y = self._product(x)
+        for deltas, places in adapted:
+            if factors := deltas.factors(self._widths, x):
+                down, up = factors
+                if len(places) == len(x):
+                    y.addmm_(functional.linear(x, down), up.T)
+                else:
+                    y.index_add_(
+                        0, places, functional.linear(functional.linear(x[places], down), up)
+                    )
+        return y
+
+    def _product(self, x: Tensor) -> Tensor:
+        if not self._matrix.is_mkldnn:
+            return functional.linear(x, self._matrix, self._bias)
+        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._matrix, self._bias, "none", [], "")
+        return y
+
+
+def _can_pack(matrix: Tensor) -> bool:
+    if not matrix.is_cpu or not torch.backends.mkldnn.is_available():
+        return False
+    capabilities = torch.cpu.get_capabilities()
+    if capabilities["architecture"] != "x86_64":
+        return False
+    has_bfloat16 = bool(capabilities.get("avx512_bf16"))
+    return matrix.dtype == torch.float32 or (matrix.dtype == torch.bfloat16 and has_bfloat16)
+
+
+@dataclass(frozen=True)
+class _Layer:
+    attention_norm: Tensor
+    qkv: Linear
+    # Qwen3 normalises each query and key head: [heads + kv_heads, width].
+    head_norm: Tensor | None
+    out: Linear
+    mlp_norm: Tensor
+    gate_up: Linear
+    down: Linear
+
+
+class Decoder:
+    def __init__(self, model: Any) -> None:
+        config = model.config
+        self.depth: int = config.num_hidden_layers
+        self.heads: int = config.num_attention_heads
+        self.kv_heads: int = config.num_key_value_heads
+        self.width: int = model.model.layers[0].self_attn.head_dim
+        self._epsilon = config.rms_norm_eps
+        self._rotary = model.model.rotary_emb
+        self._head_source: Tensor | None = None
+        self._layers: list[_Layer] = []
+
+    def load(self, weights: Weights) -> None:
+        self._layers.clear()  # First, so that two versions are never in memory.
+        self._layers += (self._layer(weights, f"model.layers.{i}") for i in range(self.depth))
+        self.embedding = weights["model.embed_tokens.weight"]
+        self._norm = weights["model.norm.weight"]
+        head = "lm_head" if "lm_head.weight" in weights else "model.embed_tokens"
+        if weights[f"{head}.weight"] is not self._head_source:  # An adapter leaves it alone.
+            self._head = Linear(weights, head)
+            self._head_source = weights[f"{head}.weight"]
+
+    def unload(self) -> None:
+        self._layers.clear()
+        self._head_source = None
+        for name in ("embedding", "_norm", "_head"):
+            vars(self).pop(name, None)
+
+    def empty_stretch(self, length: int) -> Tensor:
+        return self.embedding.new_empty(self.depth, 2 * self.kv_heads, length, self.width)
+
+    def hidden(
+        self, tokens: Tensor, positions: Tensor, attend: Attention, adapted: Adapted
+    ) -> Tensor:
+        x = self.embedding[tokens]
+        cos, sin = (part[0, :, None] for part in self._rotary(x, positions[None]))
+        half = self.width // 2
+        sin = torch.cat([-sin[..., :half], sin[..., half:]], -1)
+        for index, layer in enumerate(self._layers):
+            qkv = layer.qkv(self._normed(x, layer.attention_norm), adapted).unflatten(
+                1, (-1, self.width)
+            )
+            qk = qkv[:, : self.heads + self.kv_heads]
+            rotating = qk if layer.head_norm is None else self._normed(qk, None) * layer.head_norm
+            torch.addcmul(rotating * cos, rotating.roll(half, -1), sin, out=qk)
+            x += layer.out(attend(index, qkv[:, : self.heads], qkv[:, self.heads :]), adapted)
+            gate, up = layer.gate_up(self._normed(x, layer.mlp_norm), adapted).chunk(2, -1)
+            x += layer.down(functional.silu(gate).mul_(up), adapted)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(self._normed(hidden, self._norm))
+
+    def _normed(self, x: Tensor, weight: Tensor | None) -> Tensor:
+        return functional.rms_norm(x, x.shape[-1:], weight, self._epsilon)
+
+    def _layer(self, weights: Weights, name: str) -> _Layer:
+        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+        head_norm = None
+        if f"{attention}.q_norm.weight" in weights:
+            query, key = (weights[f"{attention}.{kind}_norm.weight"] for kind in "qk")
+            head_norm = torch.stack([query] * self.heads + [key] * self.kv_heads)
+        return _Layer(
+            attention_norm=weights[f"{name}.input_layernorm.weight"],
+            qkv=Linear(weights, *(f"{attention}.{kind}_proj" for kind in "qkv")),
+            head_norm=head_norm,
+            out=Linear(weights, f"{attention}.o_proj"),
+            mlp_norm=weights[f"{name}.post_attention_layernorm.weight"],
+            gate_up=Linear(weights, f"{mlp}.gate_proj", f"{mlp}.up_proj"),
+            down=Linear(weights, f"{mlp}.down_proj"),
+        )

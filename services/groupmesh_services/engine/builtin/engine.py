@@ -1,0 +1,74 @@
+"""Passes requests to the scheduler's thread."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from groupmesh.config import Config
+from groupmesh.engines import Engine
+from groupmesh.errors import GroupmeshError, describe
+from groupmesh.models.loading import load_model, pick_device, pick_dtype
+from groupmesh.v1.engines_pb2 import EngineStatus
+from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
+from groupmesh.v1.types_pb2 import PolicyVersion
+from groupmesh_services.engine.builtin.job import Job
+from groupmesh_services.engine.builtin.scheduler import Scheduler
+from groupmesh_services.statuses import Refusal
+
+log = logging.getLogger(__name__)
+
+
+class BuiltInEngine(Engine):
+    def __init__(self, model: Path, config: Config, index: int = 0) -> None:
+        super().__init__(model)
+        self._config, self._index = config, index
+        # One thread does all of the torch work, because each that computes gets its own pool.
+        self._thread = ThreadPoolExecutor(1)
+        self._running: asyncio.Future[None] | None = None
+
+    async def start(self) -> None:
+        loop = asyncio.get_running_loop()
+        self.scheduler = await loop.run_in_executor(self._thread, self._build)
+        self._running = loop.run_in_executor(self._thread, self.scheduler.run)
+
+    async def load(self, policy: PolicyVersion, folder: Path) -> None:
+        """The scheduler does it with the first request, when it knows whether to merge."""
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateResponse, None]:
+        loop = asyncio.get_running_loop()
+        results: asyncio.Queue[GenerateResponse | Refusal] = asyncio.Queue()
+        job = Job(request, lambda result: loop.call_soon_threadsafe(results.put_nowait, result))
+        self.scheduler.submit(job)
+        try:
+            while True:
+                if isinstance(result := await results.get(), Refusal):
+                    raise result
+                yield result
+        finally:
+            job.done = True
+
+    async def status(self) -> EngineStatus:
+        if self._running and self._running.done() and (error := self._running.exception()):
+            raise GroupmeshError(f"the scheduler stopped: {describe(error)}")
+        return self.scheduler.status()
+
+    async def sleep(self) -> None:
+        await self._between_batches(self.scheduler.release_memory)
+
+    async def close(self) -> None:
+        if self._running:
+            self.scheduler.stop()
+            await asyncio.wait([self._running])
+
+    async def _between_batches(self, work: Callable[[], Any]) -> None:
+        await asyncio.wrap_future(self.scheduler.call(work))
+
+    def _build(self) -> Scheduler:
+        device = pick_device(self._index)
+        model = load_model(self.model, pick_dtype(self._config.dtype, device), device)
+        scheduler = Scheduler(model, self._config.engine)
+        log.info("%s on %s in %s", type(scheduler.runner).__name__, device, model.dtype)
+        return scheduler

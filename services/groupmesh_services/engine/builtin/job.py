@@ -1,0 +1,53 @@
+"""One Generate request while it is being sampled."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
+from groupmesh.v1.types_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from groupmesh_services.statuses import Refusal
+
+
+class Job:
+    def __init__(
+        self, request: GenerateRequest, deliver: Callable[[GenerateResponse | Refusal], object]
+    ) -> None:
+        self.prompt = tuple(request.token_ids)
+        self.policy = request.policy
+        self.weights = (request.policy.uri, request.policy.digest)
+        #: Cached keys and values are shared only within a scope.
+        self.scope = (*self.weights, request.team)
+        self.temperature = request.sampling.temperature
+        self.top_p = request.sampling.top_p
+        self.random = np.random.default_rng(request.seed)
+        self.full_length = len(self.prompt) + request.sampling.max_tokens
+        self.last_token = -1
+        self.cached_tokens = 0
+        # Also set from the server's thread, when the caller goes away.
+        self.done = False
+        self._stop_ids = frozenset(request.stop_token_ids)
+        self._chunk_tokens = request.chunk_tokens
+        self._left = request.sampling.max_tokens
+        self._chunk = GenerateResponse()
+        self._deliver = deliver
+
+    def accept(self, token: int, logprob: float) -> None:
+        chunk = self._chunk
+        chunk.token_ids.append(token)
+        chunk.logprobs.append(logprob)
+        self.last_token = token
+        self._left -= 1
+        if token in self._stop_ids:
+            chunk.finish_reason = FINISH_REASON_STOP
+        elif not self._left:
+            chunk.finish_reason = FINISH_REASON_LENGTH
+        if chunk.finish_reason:
+            self.done, chunk.cached_tokens = True, self.cached_tokens
+        if chunk.finish_reason or len(chunk.token_ids) == self._chunk_tokens:
+            self._chunk = GenerateResponse()
+            self._deliver(chunk)
+
+    def fail(self, refusal: Refusal) -> None:
+        self.done = True
+        self._deliver(refusal)

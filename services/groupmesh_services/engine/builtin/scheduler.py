@@ -1,0 +1,187 @@
+"""Continuous batching: requests join between any two tokens, and leave as they finish."""
+
+import logging
+import math
+import queue
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+import grpc
+import torch
+
+from groupmesh.config.engine import Engine as Settings
+from groupmesh.errors import describe
+from groupmesh.hardware import return_freed_memory
+from groupmesh.models.loading import is_plain_decoder
+from groupmesh.v1.engines_pb2 import EngineStatus
+from groupmesh_services.engine.builtin.generic import GenericRunner
+from groupmesh_services.engine.builtin.job import Job
+from groupmesh_services.engine.builtin.residency import Residency
+from groupmesh_services.engine.builtin.runner import Runner
+from groupmesh_services.engine.builtin.sampler import sample
+from groupmesh_services.engine.builtin.tuned import TunedRunner
+from groupmesh_services.statuses import Refusal
+
+log = logging.getLogger(__name__)
+# Bounds a prefill's activations, and how long it holds up the rows that are running.
+_PREFILL_TOKENS = 2048
+
+
+class Scheduler:
+    """Takes requests in order. Any thread may call `submit`, `call`, `status` and `stop`."""
+
+    def __init__(self, model: Any, settings: Settings) -> None:
+        self.runner: Runner = (
+            TunedRunner(model, settings.prefix_cache_mb * 2**20)
+            if is_plain_decoder(model.config)
+            else GenericRunner(model)
+        )
+        self.residency = Residency(model, self.runner)
+        self._max_requests = settings.max_requests
+        token_bytes = _cached_values(model.config.get_text_config()) * model.dtype.itemsize
+        self._max_cache_tokens = max(settings.cache_mb * 2**20 // token_bytes, 1)
+        self._arrivals: queue.SimpleQueue[Job | Callable[[], None] | None] = queue.SimpleQueue()
+        self._waiting: deque[Job] = deque()
+        self._running: list[Job] = []
+        self._errands: list[Callable[[], None]] = []
+        self._stopped = False
+
+    def submit(self, job: Job) -> None:
+        self._arrivals.put(job)
+
+    def call(self, work: Callable[[], None]) -> Future[None]:
+        """Runs it in the scheduler's thread, once no request is running."""
+        outcome: Future[None] = Future()
+
+        def errand() -> None:
+            try:
+                work()
+                outcome.set_result(None)
+            except Exception as error:
+                outcome.set_exception(error)
+
+        self._arrivals.put(errand)
+        return outcome
+
+    def stop(self) -> None:
+        self._arrivals.put(None)
+
+    def status(self) -> EngineStatus:
+        return EngineStatus(
+            waiting=len(self._waiting),
+            cache_use=min(self._reserved(list(self._running)) / self._max_cache_tokens, 1),
+            cache_bytes=self.runner.cache_bytes(),
+        )
+
+    def release_memory(self) -> None:
+        self.runner.clear()
+        self.residency.release()
+        torch.cuda.empty_cache()
+        return_freed_memory()
+
+    def run(self) -> None:
+        while not self._stopped:
+            self.advance()
+
+    @torch.inference_mode()
+    def advance(self) -> None:
+        """One token for every request that fits. With nothing to do, it sleeps."""
+        self._receive(wait=not (self._running or self._waiting or self._errands))
+        while self._errands and not self._running:
+            self._errands.pop(0)()
+        continuing = [job.last_token for job in self._running]
+        joining = self._admit()
+        self._running += joining
+        if not self._running:
+            return
+        try:
+            logits = [self.runner.step(continuing)] if continuing else []
+            logits += [self.runner.add(joining)] if joining else []
+            tokens, logprobs = sample(torch.cat(logits) if joining else logits[0], self._running)
+        except Exception as error:
+            log.exception("a batch failed")
+            for job in self._running:
+                job.fail(Refusal(grpc.StatusCode.INTERNAL, f"engine: {describe(error)}"))
+            self._running = []
+            self.runner.clear()
+            return
+        for job, token, logprob in zip(self._running, tokens, logprobs, strict=True):
+            if math.isfinite(logprob):
+                job.accept(token, logprob)
+            else:  # The fault of its weights, so neither of the engine nor of the other rows.
+                job.fail(Refusal(grpc.StatusCode.FAILED_PRECONDITION, "the logits are not finite"))
+        self._drop_finished()
+
+    def _receive(self, wait: bool) -> None:
+        with suppress(queue.Empty):
+            while arrival := self._arrivals.get(block=wait):
+                if isinstance(arrival, Job):
+                    self._waiting.append(arrival)
+                else:
+                    self._errands.append(arrival)
+                wait = False
+            self._stopped = True
+
+    def _admit(self) -> list[Job]:
+        joining: list[Job] = []
+        prefills: dict[Any, int] = {}
+        while self._waiting:
+            job, batch = self._waiting[0], self._running + joining
+            if job.done:
+                self._waiting.popleft()
+                continue
+            if batch and not self._fits(job, batch):
+                break
+            if (job.scope, job.prompt) not in prefills:
+                cost = self.runner.to_prefill(job)
+                if prefills and sum(prefills.values()) + cost > _PREFILL_TOKENS:
+                    break
+                prefills[job.scope, job.prompt] = cost
+            self._waiting.popleft()
+            if self._load(job, batch):
+                joining.append(job)
+            self._receive(wait=False)  # The rest of a step arrives while its weights load.
+        return joining
+
+    def _fits(self, job: Job, batch: list[Job]) -> bool:
+        return (
+            self.residency.admits(job)
+            and len(batch) < self._max_requests
+            and self._reserved([job, *batch]) <= self._max_cache_tokens
+        )
+
+    def _reserved(self, batch: list[Job]) -> int:
+        return len(batch) * max((job.full_length for job in batch), default=0)
+
+    def _load(self, job: Job, batch: list[Job]) -> bool:
+        try:
+            self.residency.prepare(job, {other.weights for other in batch})
+        except Exception as error:
+            log.warning("cannot load %s: %s", job.policy.uri, error)
+            missing = isinstance(error, FileNotFoundError)
+            code = grpc.StatusCode.NOT_FOUND if missing else grpc.StatusCode.FAILED_PRECONDITION
+            job.fail(Refusal(code, f"cannot load the weights: {describe(error)}"))
+            return False
+        return True
+
+    def _drop_finished(self) -> None:
+        """The last rows fill the gaps, so that few move in the cache."""
+        alive = [row for row, job in enumerate(self._running) if not job.done]
+        if len(alive) == len(self._running):
+            return
+        staying = set(alive)
+        movers = (row for row in alive if row >= len(alive))
+        order = [row if row in staying else next(movers) for row in range(len(alive))]
+        self.runner.keep(order)
+        self._running = [self._running[row] for row in order]
+
+
+def _cached_values(config: Any) -> int:
+    """Keys and values for one token. It is an estimate for models with unusual attention."""
+    heads = getattr(config, "num_attention_heads", 1)
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    return int(2 * config.num_hidden_layers * kv_heads * width)

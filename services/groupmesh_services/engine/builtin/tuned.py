@@ -1,0 +1,233 @@
+"""The runner for Llama-style decoders: one batch that rows join and leave at any step.
+
+A row's context is a stem, which it shares with the other samples of its prompt, and its own tail.
+On a GPU, where the kernel that joins the two is another, stems are empty.
+"""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from groupmesh.models.weights import Adapter, Weights
+from groupmesh_services.engine.builtin import attention
+from groupmesh_services.engine.builtin.decoder import Adapted, Decoder, Deltas
+from groupmesh_services.engine.builtin.job import Job
+from groupmesh_services.engine.builtin.prefix_cache import BLOCK, PrefixCache
+from groupmesh_services.engine.builtin.runner import TokenIds
+from groupmesh_services.engine.builtin.slots import Slots
+
+_REMEMBERED_STEMS = 256
+# New prompts that start alike for this long are computed one after another, through the cache.
+_WORTH_WAITING = 64
+
+
+class _Context(NamedTuple):
+    scope: tuple[str, str, str]
+    tokens: TokenIds
+
+
+@dataclass
+class _Row:
+    prompt: _Context
+    stem: _Context
+    # The state after the prompt, from which a sibling that arrives later takes its first token.
+    prompt_hidden: Tensor
+    sampled: list[int]
+
+
+class TunedRunner:
+    def __init__(self, model: Any, prefix_cache_bytes: int) -> None:
+        self._decoder = Decoder(model)
+        self._shares_stems = model.device.type == "cpu"
+        self._prefixes = PrefixCache(prefix_cache_bytes)
+        self._rows: list[_Row] = []
+        self._tails, self._stems = Slots(slot_step=8), Slots(slot_step=4, spare_length=0)
+        # The state after each stem that is in `_stems`, in the same order.
+        self._stem_ends: dict[_Context, Tensor] = {}
+        self._recent_stems: OrderedDict[_Context, None] = OrderedDict()
+        #: Those that are not merged, by their weights.
+        self.adapters: dict[tuple[str, str], Deltas] = {}
+        self.prefilled_tokens = 0
+
+    def load(self, weights: Weights) -> None:
+        self._decoder.load(weights)
+
+    def attach(self, key: tuple[str, str], adapter: Adapter) -> None:
+        self.adapters[key] = Deltas(adapter)
+
+    def unload(self) -> None:
+        self.adapters.clear()
+        self._decoder.unload()
+
+    def clear(self) -> None:
+        self._prefixes.clear()
+        self._recent_stems.clear()
+        self._rows, self._stem_ends = [], {}
+        self._tails.keep([])
+        self._stems.keep([])
+
+    def cache_bytes(self) -> int:
+        return self._tails.tensor.nbytes + self._stems.tensor.nbytes + self._prefixes.bytes
+
+    def to_prefill(self, job: Job) -> int:
+        return len(job.prompt) - BLOCK * len(self._prefixes.find(job.scope, job.prompt[:-1]))
+
+    def add(self, jobs: Sequence[Job]) -> Tensor:
+        prompts = [_Context(job.scope, job.prompt) for job in jobs]
+        stem_of = {row.prompt: row.stem for row in self._rows}
+        ends = {row.prompt: row.prompt_hidden for row in self._rows}
+        tails = {
+            row.prompt: self._tails[n][:, :, : self._own(row)] for n, row in enumerate(self._rows)
+        }
+        new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in stem_of]
+        stem_of |= {prompt: self._stem_for(prompt) for prompt in new}
+        computed = self._add_stems([stem_of[prompt] for prompt in new])
+        slot_of = {stem: slot for slot, stem in enumerate(self._stem_ends)}
+
+        longer = [prompt for prompt in new if prompt != stem_of[prompt]]
+        starts = [self._stems[slot_of[stem_of[p]]] if stem_of[p].tokens else None for p in longer]
+        for prompt, (tail, end, count) in zip(longer, self._compute(longer, starts), strict=True):
+            tails[prompt], ends[prompt], computed[prompt] = tail, end, count
+        for job, prompt in zip(jobs, prompts, strict=True):
+            stem = stem_of[prompt]
+            if prompt not in ends:
+                tails[prompt], ends[prompt] = (
+                    self._stems[slot_of[stem]][:, :, :0],
+                    self._stem_ends[stem],
+                )
+            job.cached_tokens = len(job.prompt) - computed.pop(prompt, 0) - computed.pop(stem, 0)
+            self._rows.append(_Row(prompt, stem, ends[prompt], []))
+        self._tails.extend([tails[prompt] for prompt in prompts])
+        return self._decoder.logits(torch.stack([ends[prompt] for prompt in prompts]))
+
+    def step(self, tokens: Sequence[int]) -> Tensor:
+        tails, rows = self._tails, self._rows
+        tails.reserve(len(rows), max(tails.lengths) + 1, tails[0])
+        slot_of = {stem: slot for slot, stem in enumerate(self._stem_ends)}
+        stem_of = [slot_of[row.stem] for row in rows] if slot_of else []
+        positions = self._tensor([len(row.prompt.tokens) + len(row.sampled) for row in rows])
+        attend = attention.for_step(tails, self._stems, stem_of)
+        adapted = self._adapted([row.prompt for row in rows], [1] * len(rows))
+        hidden = self._decoder.hidden(self._tensor(tokens), positions, attend, adapted)
+        for index, (row, token) in enumerate(zip(rows, tokens, strict=True)):
+            row.sampled.append(token)
+            tails.lengths[index] += 1
+        return self._decoder.logits(hidden)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        slot_of, is_sound = {stem: slot for slot, stem in enumerate(self._stem_ends)}, True
+        for index in set(range(len(self._rows))) - set(rows):
+            row = self._rows[index]
+            pieces = [self._stems[slot_of[row.stem]]] if row.stem.tokens else []
+            pieces.append(self._tails[index])
+            if all(piece[-1, :, -1:].isfinite().all() for piece in pieces):
+                self._remember(
+                    _Context(row.prompt.scope, (*row.prompt.tokens, *row.sampled)), pieces
+                )
+            else:
+                is_sound = False
+        self._rows = [self._rows[index] for index in rows]
+        self._tails.keep(rows)
+        needed = {row.stem for row in self._rows}
+        self._stems.keep([slot for stem, slot in slot_of.items() if stem in needed])
+        self._stem_ends = {stem: end for stem, end in self._stem_ends.items() if stem in needed}
+        if not is_sound:
+            self._tails.scrub()
+            self._stems.scrub()
+
+    def _own(self, row: _Row) -> int:
+        return len(row.prompt.tokens) - len(row.stem.tokens)
+
+    def _stem_for(self, prompt: _Context) -> _Context:
+        """A later turn goes back to the prompt that its group began with."""
+        if not self._shares_stems:
+            return _Context(prompt.scope, ())
+        known = itertools.chain(self._stem_ends, self._recent_stems)
+        starts = (
+            stem
+            for stem in known
+            if stem.scope == prompt.scope and stem.tokens == prompt.tokens[: len(stem.tokens)]
+        )
+        stem = max(starts, key=lambda found: len(found.tokens), default=prompt)
+        self._recent_stems[stem] = None
+        self._recent_stems.move_to_end(stem)
+        if len(self._recent_stems) > _REMEMBERED_STEMS:
+            self._recent_stems.popitem(last=False)
+        return stem
+
+    def _add_stems(self, stems: Sequence[_Context]) -> dict[_Context, int]:
+        """Returns how many tokens each took to compute."""
+        waiting = [
+            stem for stem in dict.fromkeys(stems) if stem.tokens and stem not in self._stem_ends
+        ]
+        counts = {}
+        while waiting:
+            wave: dict[Hashable, _Context] = {}
+            for stem in waiting:
+                cached = BLOCK * len(self._prefixes.find(stem.scope, stem.tokens[:-1]))
+                wave.setdefault((stem.scope, stem.tokens[: cached + _WORTH_WAITING]), stem)
+            results = self._compute(list(wave.values()), [None] * len(wave))
+            self._stems.extend([stretch for stretch, _, _ in results])
+            for stem, (_, end, counts[stem]) in zip(wave.values(), results, strict=True):
+                self._stem_ends[stem] = end
+            waiting = [stem for stem in waiting if stem not in counts]
+        return counts
+
+    def _compute(
+        self, contexts: Sequence[_Context], starts: Sequence[Tensor | None]
+    ) -> list[tuple[Tensor, Tensor, int]]:
+        """For each, in one pass: its keys and values after the start that is given, its last
+        hidden state, and how many tokens were not cached."""
+        if not contexts:
+            return []
+        pasts, cached, spans = [], [], []
+        for context, start in zip(contexts, starts, strict=True):
+            given = 0 if start is None else start.shape[2]
+            blocks = self._prefixes.find(context.scope, context.tokens[:-1])[given // BLOCK :]
+            found = [torch.cat(blocks, 2)[:, :, given % BLOCK :]] if blocks else []
+            cached.append(found)
+            pasts.append(found if start is None else [start, *found])
+            spans.append(range(sum(piece.shape[2] for piece in pasts[-1]), len(context.tokens)))
+        lengths = list(map(len, spans))
+        self.prefilled_tokens += sum(lengths)
+        fresh = [self._decoder.empty_stretch(length) for length in lengths]
+        hidden = self._decoder.hidden(
+            self._tensor(
+                [t for c, s in zip(contexts, spans, strict=True) for t in c.tokens[s.start :]]
+            ),
+            self._tensor([position for span in spans for position in span]),
+            attention.for_prefill(pasts, fresh),
+            self._adapted(contexts, lengths),
+        )[[end - 1 for end in itertools.accumulate(lengths)]]
+        for context, past, stretch, end in zip(contexts, pasts, fresh, hidden, strict=True):
+            if end.isfinite().all():
+                self._remember(context, [*past, stretch])
+        whole = (torch.cat([*c, f], 2) if c else f for c, f in zip(cached, fresh, strict=True))
+        return list(zip(whole, hidden, lengths, strict=True))
+
+    def _remember(self, context: _Context, pieces: Sequence[Tensor]) -> None:
+        def block_at(position: int) -> Tensor:
+            parts = []
+            for piece in pieces:
+                parts.append(piece[:, :, max(position, 0) : max(position + BLOCK, 0)])
+                position -= piece.shape[2]
+            return torch.cat(parts, 2)
+
+        self._prefixes.store(context.scope, context.tokens, block_at)
+
+    def _adapted(self, contexts: Sequence[_Context], lengths: Sequence[int]) -> Adapted:
+        places: dict[tuple[str, str], list[int]] = {}
+        for context, length, end in zip(
+            contexts, lengths, itertools.accumulate(lengths), strict=True
+        ):
+            if (weights := context.scope[:2]) in self.adapters:
+                places.setdefault(weights, []).extend(range(end - length, end))
+        return [(self.adapters[weights], self._tensor(rows)) for weights, rows in places.items()]
+
+    def _tensor(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, device=self._decoder.embedding.device)

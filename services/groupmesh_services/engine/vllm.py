@@ -1,0 +1,244 @@
+"""vLLM as an engine, over its HTTP routes. tests/services/engine/contract.py pins what they do."""
+
+import asyncio
+import json
+import logging
+import os
+import re
+from collections.abc import AsyncGenerator
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import grpc
+
+from groupmesh.config import Config
+from groupmesh.engines import Engine, WeightsLost
+from groupmesh.errors import GroupmeshError, UserError, describe
+from groupmesh.runs.policies import weights_file
+from groupmesh.runs.storage import sha256
+from groupmesh.seeds import derive_seed
+from groupmesh.v1.engines_pb2 import EngineStatus
+from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
+from groupmesh.v1.types_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, PolicyVersion, Sampling
+from groupmesh_services.engine.policies import is_adapter
+from groupmesh_services.engine.vllm_process import VllmProcess
+from groupmesh_services.statuses import Refusal
+
+log = logging.getLogger(__name__)
+# Pausing, for one, differs between releases.
+SUPPORTED = "0.32"
+_GAUGE = re.compile(r"^vllm:(num_requests_waiting|kv_cache_usage_perc)\{.*\} (\S+)$", re.MULTILINE)
+_REASONS = {"stop": FINISH_REASON_STOP, "length": FINISH_REASON_LENGTH}
+_CODES = {400: grpc.StatusCode.INVALID_ARGUMENT, 503: grpc.StatusCode.UNAVAILABLE}
+
+
+class VllmEngine(Engine):
+    def __init__(self, model: Path, config: Config, index: int = 0) -> None:
+        super().__init__(model)
+        self._settings = settings = config.engine
+        self._name = settings.served_model or config.model
+        self._process = None if settings.urls else VllmProcess(model, config, index)
+        self._url = (
+            settings.urls[index].rstrip("/").removesuffix("/v1") if settings.urls else "http://vllm"
+        )
+        # What vLLM should report as its weights. None until they have been replaced.
+        self._version: str | None = None
+
+    async def start(self) -> None:
+        key = os.path.expandvars(self._settings.api_key or "")
+        socket = await self._process.start() if self._process else None
+        self._http = aiohttp.ClientSession(
+            connector=aiohttp.UnixConnector(socket, limit=0)
+            if socket
+            else aiohttp.TCPConnector(limit=0),
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=aiohttp.ClientTimeout(),
+        )
+        while True:
+            try:
+                version = (await self._call("/version"))["version"]
+                break
+            except Refusal as refusal:
+                if not self._process:
+                    raise UserError(f"engine.urls: {refusal}") from None
+                self._process.check()
+                await asyncio.sleep(0.25)
+        if not version.startswith(f"{SUPPORTED}."):
+            raise UserError(f"engine: this is vLLM {version}, and groupmesh supports {SUPPORTED}.x")
+        try:
+            await self._check_server()
+        except Refusal as refusal:
+            raise UserError(f"engine: {refusal}. docs/engines.md says how to start vLLM") from None
+
+    async def _check_server(self) -> None:
+        served = {entry["id"]: entry for entry in (await self._call("/v1/models"))["data"]}
+        if self._name not in served:
+            raise UserError(
+                f"engine.served_model: vLLM serves {', '.join(served)}, not {self._name}"
+            )
+        self.context_length = served[self._name].get("max_model_len")
+        # A server that outlived an earlier engine may be asleep, or hold a run's weights.
+        if (await self._call("/is_sleeping"))["is_sleeping"]:
+            await self.wake()
+        await self._call("/resume", {})
+        if str((await self._call("/weight_info")).get("weight_version")).startswith("groupmesh-"):
+            await self.load(PolicyVersion(), self.model)
+        # Raw logprobs ignore temperature and top_p, which would bias every ratio without a sign.
+        tempered = Sampling(temperature=1, top_p=1e-9, max_tokens=1)
+        async for response in self.generate(GenerateRequest(token_ids=[1, 2], sampling=tempered)):
+            if response.logprobs[0] < -1e-4:
+                raise UserError("engine: start vLLM with --logprobs-mode processed_logprobs")
+
+    async def load(self, policy: PolicyVersion, folder: Path) -> None:
+        # Checked here, because a folder without weights kills vLLM at its next request.
+        if (
+            policy.uri
+            and await asyncio.to_thread(sha256, weights_file(folder, policy.kind)) != policy.digest
+        ):
+            raise GroupmeshError(f"{folder} does not match its digest")
+        if is_adapter(policy):
+            await self.unload(policy)
+            await self._call(
+                "/v1/load_lora_adapter", {"lora_name": _label(policy), "lora_path": str(folder)}
+            )
+            return
+        await self._call("/pause?mode=wait", {})
+        try:
+            reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+            await self._call("/collective_rpc", reload)
+            await self._call("/update_weight_version", {"new_version": _label(policy)})
+            self._version = _label(policy)
+            await self._call("/reset_prefix_cache", {})  # Only frees memory: see cache_salt.
+        finally:
+            await self._call("/resume", {})
+
+    async def unload(self, policy: PolicyVersion) -> None:
+        await self._call("/v1/unload_lora_adapter", {"lora_name": _label(policy)}, tolerate=404)
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateResponse, None]:
+        streaming = request.chunk_tokens > 0
+        if streaming and self._version:  # A stream names its weights only at its end.
+            self._check_version((await self._call("/weight_info")).get("weight_version"))
+        try:
+            async with self._http.post(
+                f"{self._url}/inference/v1/generate", json=self._body(request)
+            ) as reply:
+                if reply.status == 404 and is_adapter(request.policy):
+                    raise WeightsLost
+                await _require_ok(reply)
+                if not streaming:
+                    whole = await reply.json()
+                    for stretch in whole["choices"][0].get("weight_versions") or ():
+                        self._check_version(stretch["version"])
+                    yield _extended(GenerateResponse(), whole)
+                    return
+                response = GenerateResponse()
+                async for line in reply.content:
+                    if line.startswith(b"data: {"):
+                        _extended(response, json.loads(line[6:]))
+                    if (
+                        len(response.token_ids) >= request.chunk_tokens
+                        and not response.finish_reason
+                    ):
+                        yield response
+                        response = GenerateResponse()
+                if not response.finish_reason:
+                    raise Refusal(grpc.StatusCode.UNAVAILABLE, "vLLM's stream broke off")
+                yield response
+        except aiohttp.ClientError as error:
+            raise Refusal(grpc.StatusCode.UNAVAILABLE, f"vLLM: {describe(error)}") from error
+
+    async def status(self) -> EngineStatus:
+        if self._process:
+            self._process.check()
+        async with self._http.get(f"{self._url}/metrics") as reply:
+            await _require_ok(reply)
+            gauges = {name: float(value) for name, value in _GAUGE.findall(await reply.text())}
+        return EngineStatus(
+            waiting=int(gauges.get("num_requests_waiting", 0)),
+            cache_use=gauges.get("kv_cache_usage_perc", 0),
+        )
+
+    async def sleep(self) -> None:
+        await self._call("/sleep?level=1", {})
+
+    async def wake(self) -> None:
+        await self._call("/wake_up", {})
+
+    async def close(self) -> None:
+        if hasattr(self, "_http"):
+            await self._http.close()
+        if self._process:
+            await self._process.stop()
+
+    def _body(self, request: GenerateRequest) -> dict[str, Any]:
+        """Every setting is sent, so that none comes from the model's files."""
+        sampling = request.sampling
+        return {
+            "model": _label(request.policy) if is_adapter(request.policy) else self._name,
+            "token_ids": list(request.token_ids),
+            "stream": request.chunk_tokens > 0,
+            **({"stream_options": {"include_usage": True}} if request.chunk_tokens else {}),
+            # Clearing the prefix cache can fail and answer 200, so versions never share it.
+            "cache_salt": f"{_label(request.policy)}-{request.team}",
+            "sampling_params": {
+                "n": 1,
+                "max_tokens": sampling.max_tokens,
+                "temperature": sampling.temperature,
+                "top_p": sampling.top_p,
+                "top_k": 0,
+                "min_p": 0,
+                "presence_penalty": 0,
+                "frequency_penalty": 0,
+                "repetition_penalty": 1,
+                "seed": request.seed % 2**63,
+                "stop_token_ids": list(request.stop_token_ids),
+                "ignore_eos": True,
+                "logprobs": 0,
+                "detokenize": False,
+            },
+        }
+
+    def _check_version(self, reported: str | None) -> None:
+        """A server that was restarted behind our back has the base model again."""
+        if self._version and reported != self._version:
+            raise WeightsLost
+
+    async def _call(self, path: str, body: Any = None, tolerate: int = 0) -> Any:
+        try:
+            async with self._http.request(
+                "GET" if body is None else "POST", self._url + path, json=body
+            ) as reply:
+                if reply.status != tolerate:
+                    await _require_ok(reply)
+                return await reply.json() if reply.content_type == "application/json" else None
+        except aiohttp.ClientError as error:
+            raise Refusal(grpc.StatusCode.UNAVAILABLE, f"vLLM: {describe(error)}") from error
+
+
+def _label(policy: PolicyVersion) -> str:
+    return f"groupmesh-{derive_seed(policy.uri, policy.digest):x}" if policy.uri else "base"
+
+
+async def _require_ok(reply: aiohttp.ClientResponse) -> None:
+    if not reply.ok:
+        reason = f"vLLM answered {reply.url.path} with {reply.status} {await reply.text():.300}"
+        raise Refusal(_CODES.get(reply.status, grpc.StatusCode.INTERNAL), reason)
+
+
+def _extended(response: GenerateResponse, chunk: dict[str, Any]) -> GenerateResponse:
+    if "error" in chunk:
+        raise Refusal(grpc.StatusCode.INTERNAL, f"vLLM: {chunk['error']!s:.300}")
+    for choice in chunk["choices"]:
+        response.token_ids.extend(choice["token_ids"] or ())
+        response.logprobs.extend(
+            t["logprob"] for t in (choice.get("logprobs") or {}).get("content") or ()
+        )
+        if reason := choice.get("finish_reason"):
+            if reason not in _REASONS:
+                raise Refusal(grpc.StatusCode.UNAVAILABLE, f"vLLM ended the sample: {reason}")
+            response.finish_reason = _REASONS[reason]
+    details = (chunk.get("usage") or {}).get("prompt_tokens_details") or {}
+    response.cached_tokens += details.get("cached_tokens") or 0
+    return response

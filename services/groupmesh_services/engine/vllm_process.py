@@ -1,0 +1,88 @@
+"""Starts `vllm serve` on a private socket, since its control routes take no key."""
+
+import asyncio
+import os
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from groupmesh.config import Config
+from groupmesh.errors import GroupmeshError, UserError
+from groupmesh.hardware import find_program, gpu_ids, shares_gpu
+from groupmesh.models.files import model_limits
+from groupmesh.tether import tethered
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+}
+_ON_A_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+
+
+def serve_arguments(model: Path, config: Config, on_gpu: bool) -> list[str]:
+    settings, rollout, lora = config.engine, config.rollout, config.trainer.lora
+    length = rollout.prompt_length + rollout.response_length
+    arguments = [
+        str(model),
+        f"--served-model-name={settings.served_model or config.model}",
+        f"--max-model-len={min(length, model_limits(model).context or length)}",
+        f"--max-num-seqs={settings.max_requests}",
+        f"--dtype={config.dtype}",
+        "--generation-config=vllm",
+        "--logprobs-mode=processed_logprobs",
+        "--enable-scale-out",
+        "--enable-prompt-tokens-details",
+        "--disable-uvicorn-access-log",
+    ]
+    if lora:
+        rank = next((rank for rank in _LORA_RANKS if rank >= lora.rank), lora.rank)
+        slots = rollout.max_staleness + 2
+        arguments += ["--enable-lora", f"--max-lora-rank={rank}", f"--max-loras={slots}"]
+    if not on_gpu:
+        return [*arguments, "--enforce-eager", "--block-size=32", *settings.arguments]
+    share = settings.gpu_share or (0.5 if shares_gpu(config) else 0.9)
+    sleeping = ["--enable-sleep-mode"] if shares_gpu(config) else []
+    return [*arguments, f"--gpu-memory-utilization={share}", *sleeping, *settings.arguments]
+
+
+class VllmProcess:
+    def __init__(self, model: Path, config: Config, index: int) -> None:
+        if not (program := find_program(config.engine.command)):
+            raise UserError(
+                f"engine.command: there is no {config.engine.command}. Install vLLM in an "
+                "environment of its own, and give the path of its `vllm` here"
+            )
+        gpus = gpu_ids()
+        self._command = [program, "serve", *serve_arguments(model, config, bool(gpus))]
+        placed = {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else {}
+        self._environment = {**({} if gpus else _ON_A_CPU), **os.environ, **_ENVIRONMENT, **placed}
+        self._folder = tempfile.TemporaryDirectory(prefix="groupmesh-")
+        self._process: subprocess.Popen[bytes] | None = None
+
+    async def start(self) -> str:
+        """Returns the socket's path."""
+        socket = f"{self._folder.name}/vllm"
+        command = tethered(*self._command, f"--uds={socket}", with_descendants=True)
+        self._process = subprocess.Popen(command, env=self._environment, stdin=subprocess.DEVNULL)
+        return socket
+
+    def check(self) -> None:
+        if self._process and (code := self._process.poll()) is not None:
+            raise GroupmeshError(f"vLLM ended with exit code {code}")
+
+    async def stop(self) -> None:
+        if self._process and self._process.poll() is None:
+            with suppress(psutil.Error):
+                parent = psutil.Process(self._process.pid)
+                for process in (*parent.children(recursive=True), parent):
+                    process.kill()
+            await asyncio.to_thread(self._process.wait)
+        self._folder.cleanup()

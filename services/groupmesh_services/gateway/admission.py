@@ -1,0 +1,60 @@
+"""Holds requests here while engines are full, so that they go to whichever frees first."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+import grpc
+
+from groupmesh_services.gateway.fair_queue import FairQueue
+from groupmesh_services.statuses import Refusal
+
+
+class Admission:
+    def __init__(
+        self,
+        capacity: Callable[[], float],
+        max_requests: int,
+        weights: Mapping[str, float],
+        quotas: Mapping[str, int],
+    ) -> None:
+        """`max_requests` bounds those that wait and run together, as does a team's quota."""
+        self._capacity, self._max_requests, self._quotas = capacity, max_requests, quotas
+        self._queue: FairQueue[tuple[asyncio.Future[None], int]] = FairQueue(weights)
+        self.open: Counter[str] = Counter()
+        self.running = 0
+
+    async def enter(self, team: str, tokens: int) -> None:
+        """Call `leave` if this returns."""
+        if self.open.total() >= self._max_requests:
+            raise Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, "the gateway's queue is full")
+        if self.open[team] >= self._quotas.get(team, self._max_requests):
+            raise Refusal(
+                grpc.StatusCode.RESOURCE_EXHAUSTED, "the team has all the requests it may"
+            )
+        turn = asyncio.get_running_loop().create_future()
+        self.open[team] += 1
+        self._queue.push(team, (turn, tokens))
+        self.admit()
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if turn.cancelled():
+                self.open[team] -= 1
+            else:
+                self.leave(team, tokens)
+            raise
+
+    def leave(self, team: str, unused_tokens: int) -> None:
+        self.open[team] -= 1
+        self.running -= 1
+        self._queue.charge(team, -unused_tokens)
+        self.admit()
+
+    def admit(self) -> None:
+        while self._queue and self.running < self._capacity():
+            team, (turn, tokens) = self._queue.pop()
+            if not turn.cancelled():
+                self.running += 1
+                self._queue.charge(team, tokens)
+                turn.set_result(None)

@@ -1,0 +1,19 @@
+"""Write an agent with messages. The framework keeps the tokens. See docs/agents.md."""
+
+from groupmesh.agents.episode import Episode, Reply, Tools
+from groupmesh.agents.loop import AgentLoop, register
+from groupmesh.agents.outputs import EpisodeOutput, outputs, to_tensors
+from groupmesh.agents.record import Generated, OutOfBudget
+
+__all__ = [
+    "AgentLoop",
+    "Episode",
+    "EpisodeOutput",
+    "Generated",
+    "OutOfBudget",
+    "Reply",
+    "Tools",
+    "outputs",
+    "register",
+    "to_tensors",
+]

@@ -1,0 +1,127 @@
+"""From messages to tokens, so that a conversation which only grows stays one sequence."""
+
+import copy
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from groupmesh.agents.record import Thread, TokenRecord
+from groupmesh.messages import Messages
+from groupmesh.models.chat import ChatFormat
+from groupmesh.tools.dialect import Dialect, call_entry
+from groupmesh.tools.parsing import ParsedCalls, ToolCall, parse_tool_calls
+
+
+@dataclass(frozen=True)
+class Reply:
+    #: All that the model wrote, without special tokens.
+    text: str
+    #: To append to the conversation. Calls that could be read are in its `tool_calls`.
+    message: dict[str, Any]
+    #: Empty unless tools were offered.
+    parsed: ParsedCalls
+    #: True if the budget ended it.
+    cut_off: bool
+    prompt_tokens: int
+    sampled_tokens: int
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return self.parsed.calls
+
+    @property
+    def wants_tools(self) -> bool:
+        """Also if no call could be read, since the model should be told so."""
+        return bool(self.parsed.attempts)
+
+
+@dataclass(frozen=True)
+class Question:
+    messages: Messages
+    tools: Sequence[Any]
+    max_tokens: int | None
+    schema: dict[str, Any] | None
+    turn: int
+
+
+class Speaker(Protocol):
+    async def answer(self, question: Question) -> Reply: ...
+
+
+def as_message(text: str, parsed: ParsedCalls, preamble: str, turn: int) -> dict[str, Any]:
+    if parsed.malformed or not parsed.calls:
+        return {"role": "assistant", "content": text}
+    calls = [call_entry(call, f"call{turn:03}{n:02}") for n, call in enumerate(parsed.calls)]
+    return {"role": "assistant", "content": preamble.strip(), "tool_calls": calls}
+
+
+@dataclass(eq=False)
+class _Conversation:
+    thread: Thread
+    tools: list[Any]
+    # Copies, since the agent may change its own.
+    messages: Messages
+    closed: bool = False
+
+    def leads_to(self, question: Question) -> bool:
+        if self.thread.busy or len(question.messages) <= len(self.messages):
+            return False
+        start = question.messages[: len(self.messages)]
+        same = start == self.messages or all(map(_same, start, self.messages))
+        return same and self.tools == list(question.tools)
+
+
+class Conversations:
+    def __init__(self, record: TokenRecord, chat: ChatFormat, dialect: Dialect) -> None:
+        self._record, self._chat, self._dialect = record, chat, dialect
+        self._known: list[_Conversation] = []
+
+    async def answer(self, question: Question) -> Reply:
+        """`schema` is not enforced: the trainer would not know what it had ruled out."""
+        chat = self._chat
+        leading = (known for known in self._known if known.leads_to(question))
+        conversation = max(leading, key=lambda known: len(known.messages), default=None)
+        added = copy.deepcopy(
+            question.messages[len(conversation.messages) if conversation else 0 :]
+        )
+        shown = [
+            m | {"content": chat.defused(m["content"])} if m["role"] == "tool" else m for m in added
+        ]
+        if conversation:
+            context = chat.continuation(
+                self._dialect.spell_out(shown)[0], closed=conversation.closed
+            )
+        else:
+            context = chat.encode(*self._dialect.spell_out(shown, question.tools))
+            conversation = _Conversation(self._record.new_thread(), list(question.tools), [])
+        sample = await self._record.sample(conversation.thread, context, question.max_tokens)
+
+        ids = sample.token_ids
+        text, parsed = chat.decode(ids), ParsedCalls([], "")
+        if question.tools:  # Some tokenizers count the tags as special.
+            marked = chat.decode(ids if sample.cut_off else ids[:-1], special=True)
+            parsed = parse_tool_calls(marked, self._dialect.format)
+        message = as_message(text, parsed, chat.without_special(parsed.preamble), question.turn)
+        if not conversation.messages:
+            self._known.append(conversation)
+        conversation.messages += [*added, copy.deepcopy(message)]
+        conversation.closed = not sample.cut_off
+        before = len(conversation.thread.request.token_ids) - len(ids)
+        return Reply(text, message, parsed, sample.cut_off, before, len(ids))
+
+
+def _same(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    return one == other or _meaning(one) == _meaning(other)
+
+
+def _meaning(message: dict[str, Any]) -> Any:
+    """What is left after a framework has stored a message and written it out again."""
+    calls = []
+    for entry in message.get("tool_calls") or ():
+        function = entry.get("function", entry)
+        arguments = function.get("arguments")
+        calls.append(
+            (function["name"], json.loads(arguments) if isinstance(arguments, str) else arguments)
+        )
+    return message["role"], (message["content"] or "").strip(), calls

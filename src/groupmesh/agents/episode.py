@@ -1,0 +1,222 @@
+"""What an agent is given: its task, the model and the tools."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from groupmesh import tracing
+from groupmesh.agents.conversations import Question, Reply, Speaker
+from groupmesh.agents.record import Generated, OutOfBudget, TokenRecord
+from groupmesh.config import Config
+from groupmesh.errors import UserError
+from groupmesh.messages import Messages, from_messages, to_messages
+from groupmesh.models.chat import ChatFormat
+from groupmesh.tools.dialect import Dialect
+from groupmesh.tools.parsing import Malformed, ToolCall
+from groupmesh.tools.tool import Scene
+from groupmesh.tools.toolbox import OpenTools, Toolbox
+from groupmesh.v1 import types_pb2 as pb
+from groupmesh.v1.events_pb2 import TOOL_OUTCOME_OK, Event, ToolOutcome, ToolUse
+
+__all__ = ["Episode", "Kit", "Reply", "Tools"]
+
+
+@dataclass(frozen=True)
+class Kit:
+    """What all episodes under one config share."""
+
+    config: Config
+    # None with a chat server.
+    chat: ChatFormat | None
+    dialect: Dialect
+    toolbox: Toolbox
+
+
+class Episode:
+    """Names that start with an underscore are for the framework and its own agents."""
+
+    def __init__(
+        self,
+        kit: Kit,
+        prompt: pb.Prompt,
+        trajectory: pb.Trajectory,
+        speaker: Speaker,
+        record: TokenRecord | None,
+        traceparent: str,
+        on_event: Callable[[Event], object] | None = None,
+    ) -> None:
+        #: The prompt. The list is the agent's to extend.
+        self.messages: Messages = from_messages(prompt.messages)
+        #: The row's columns, with `prompt` and `ground_truth`. Keep the answer from the model.
+        self.row: dict[str, Any] = json.loads(prompt.columns_json or "{}") | {
+            "prompt": from_messages(prompt.messages),
+            "ground_truth": json.loads(prompt.ground_truth_json or "null"),
+        }
+        #: Set it if scorers should judge something other than the last reply.
+        self.answer: str | None = None
+        #: Set it to give a reward from here. It is added to the config's.
+        self.reward: float | None = None
+        #: JSON values for scorers, which find them in `extra_info`.
+        self.info: dict[str, Any] = {}
+        self._kit, self._prompt, self._trajectory = kit, prompt, trajectory
+        self._speaker, self._record, self._on_event = speaker, record, on_event
+        self._traceparent = traceparent
+        self._started = time.monotonic()
+        self._last: tuple[Messages, Reply] | None = None
+        self._examples = 0
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._tokens()[0].tokenizer
+
+    async def chat(
+        self,
+        messages: Messages | None = None,
+        *,
+        tools: Sequence[Any] = (),
+        max_tokens: int | None = None,
+        schema: dict[str, Any] | None = None,
+    ) -> Reply:
+        """The model's reply to `messages`, by default this episode's own.
+
+        Messages that extend an earlier call and its reply continue that sequence. Any others start
+        a new one. `schema` constrains the reply where a chat server can, and never in training.
+        """
+        messages = list(self.messages if messages is None else messages)
+        with self._turn(max_tokens) as most:
+            question = Question(messages, tools, most, schema, self._trajectory.turns)
+            reply = await self._speaker.answer(question)
+        self._last = messages, reply
+        self._ended(reply.text, reply.cut_off)
+        return reply
+
+    async def generate(
+        self, token_ids: Sequence[int], *, max_tokens: int | None = None
+    ) -> Generated:
+        """As `chat`, with tokens. Those that extend an earlier call continue its sequence."""
+        chat, record = self._tokens()
+        ids = [int(token) for token in token_ids]
+        with self._turn(max_tokens) as most:
+            thread = record.thread_of(ids)
+            sample = await record.sample(thread, ids[len(thread.request.token_ids) :], most)
+        self._last = None
+        self._ended(chat.decode(sample.token_ids), sample.cut_off)
+        return sample
+
+    @asynccontextmanager
+    async def tools(self) -> AsyncIterator["Tools"]:
+        """The config's tools. What environments say as they reset is added to the last message."""
+        scene = Scene(self.row)
+        over: BaseException | None = None
+        async with self._kit.toolbox.open(scene) as opened:
+            self.messages[-1]["content"] += "".join(f"\n\n{o}" for o in scene.observations)
+            try:
+                yield Tools(self, opened)
+            except (OutOfBudget, asyncio.CancelledError) as error:
+                over = error  # Such an episode is still scored, so environments are still asked.
+        if scene.rewards:
+            self.reward = (self.reward or 0.0) + sum(scene.rewards)
+        if over:
+            raise over
+
+    def _tokens(self) -> tuple[ChatFormat, TokenRecord]:
+        if not self._kit.chat or not self._record:
+            raise UserError("this agent works with tokens, and a chat server has only text")
+        return self._kit.chat, self._record
+
+    @contextmanager
+    def _turn(self, max_tokens: int | None) -> Iterator[int | None]:
+        rollout, trajectory = self._kit.config.rollout, self._trajectory
+        if max_tokens is not None and max_tokens < 1:
+            raise ValueError("max_tokens must be at least 1")
+        started = time.monotonic()
+        trajectory.turns += 1
+        try:
+            if trajectory.turns > rollout.max_turns:
+                raise OutOfBudget(pb.FINISH_REASON_TURNS)
+            yield min(filter(None, (max_tokens, rollout.turn_length)), default=None)
+        except BaseException as error:
+            trajectory.turns -= 1
+            if isinstance(error, OutOfBudget):
+                trajectory.stop_reason = error.reason
+            raise
+        finally:
+            trajectory.generation_seconds += time.monotonic() - started
+
+    def _ended(self, text: str, cut_off: bool) -> None:
+        self._trajectory.response = text
+        self._trajectory.stop_reason = pb.FINISH_REASON_LENGTH if cut_off else pb.FINISH_REASON_STOP
+
+    def _emit(self, event: Event) -> None:
+        event.at_seconds = time.monotonic() - self._started
+        self._trajectory.events.append(event)
+        if self._on_event:
+            self._on_event(event)
+
+    def _finish(self) -> None:
+        """Writes down what scorers need."""
+        trajectory = self._trajectory
+        trajectory.seconds = time.monotonic() - self._started
+        if self.answer is not None:
+            trajectory.response = str(self.answer).encode(errors="replace").decode()
+        if self.reward is not None:
+            trajectory.agent_reward = float(self.reward)
+        if self.info:
+            trajectory.info_json = json.dumps(self.info, default=str)
+        if self._last and (trajectory.turns > 1 or trajectory.events):
+            asked, reply = self._last
+            start = len(self._prompt.messages) + self._examples
+            trajectory.messages.extend(to_messages([*asked[start:], reply.message]))
+        thread = self._record.latest if self._record else None
+        if self._kit.chat and thread and thread.sequence and len(thread.sequence.segments) > 2:
+            trajectory.transcript = self._kit.chat.decode(
+                thread.request.token_ids[thread.prompt_length :]
+            )
+
+
+class Tools:
+    """A call never raises. What went wrong is its output, and an event of the episode."""
+
+    def __init__(self, episode: Episode, opened: OpenTools) -> None:
+        self._episode, self._opened = episode, opened
+        #: For `chat`.
+        self.schemas = episode._kit.toolbox.schemas
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> ToolUse:
+        return (await self._together([ToolCall(name, arguments)]))[0]
+
+    async def answer(self, reply: Reply) -> Messages:
+        """Runs a reply's calls together, and returns a `tool` message for each."""
+        kit, attempts = self._episode._kit, reply.parsed.attempts
+        if kit.dialect.format == "qwen_xml":
+            attempts = [kit.toolbox.typed(a) if isinstance(a, ToolCall) else a for a in attempts]
+        entries = reply.message.get("tool_calls") or [{"id": "call00000"}] * len(attempts)
+        return [
+            {"role": "tool", "tool_call_id": entry["id"], "name": use.name, "content": use.output}
+            for entry, use in zip(entries, await self._together(attempts), strict=True)
+        ]
+
+    async def _together(self, attempts: Sequence[ToolCall | Malformed]) -> list[ToolUse]:
+        started = time.monotonic()
+        try:
+            uses = await asyncio.gather(*(self._use(a, n) for n, a in enumerate(attempts)))
+        finally:
+            self._episode._trajectory.tool_seconds += time.monotonic() - started
+        for use in uses:
+            self._episode._emit(Event(tool_use=use))
+        return uses
+
+    async def _use(self, attempt: ToolCall | Malformed, position: int) -> ToolUse:
+        # Only a known name, since what the model wrote stays out of spans.
+        name = getattr(attempt, "name", "")
+        name = name if name in self._episode._kit.toolbox.specs else "unknown"
+        attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name}
+        with tracing.span(f"execute_tool {name}", self._episode._traceparent, attributes) as span:
+            use = await self._opened.use(attempt, position)
+            if use.outcome != TOOL_OUTCOME_OK:
+                span.fail(ToolOutcome.Name(use.outcome))
+            return use

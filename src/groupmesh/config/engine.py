@@ -1,0 +1,81 @@
+"""The `engine` section."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
+
+from groupmesh.config.section import (
+    Count,
+    CountOrZero,
+    KeyProblem,
+    Positive,
+    Section,
+    Text,
+    Url,
+    absolute,
+    as_list,
+    check_name,
+)
+
+_SERVED = {"urls", "served_model", "api_key"}
+_LOCAL = {"replicas", "max_requests", "probe", "share_gpu"}
+_KEYS_OF = {
+    "builtin": _LOCAL | {"cache_mb", "prefix_cache_mb"},
+    "vllm": _LOCAL | _SERVED | {"command", "arguments", "gpu_share"},
+    "openai": _SERVED,
+}
+_KEYS_OF["auto"] = (_KEYS_OF["builtin"] | _KEYS_OF["vllm"]) - _SERVED
+
+
+class Engine(Section):
+    kind: Text = "auto"
+    """`builtin`, `vllm`, `openai`, or your own class as `file.py:Class` or `module:Class`. `auto`
+    is vLLM where it is installed and there is a GPU."""
+    replicas: Annotated[Count, Field(le=256)] = 1
+    """Engine processes behind the gateway. With `urls`, there is one for each."""
+    max_requests: Count = 64
+    """Sequences that one engine samples at once."""
+    probe: bool | None = None
+    """Check each version's weights against the trainer's logprobs. Unset: all but `builtin`."""
+    share_gpu: bool | None = None
+    """Engines sleep while the trainer works. Unset: if vLLM and the trainer start on one GPU."""
+    cache_mb: Count = 2048
+    """`builtin`: requests wait while the KV cache would pass this. A lone request always runs."""
+    prefix_cache_mb: CountOrZero = 256
+    """`builtin`: memory for the contexts of earlier requests."""
+    command: Text = "vllm"
+    """`vllm`: the program to start, which may be in another environment."""
+    arguments: list[Text] = Field(default_factory=list)
+    """`vllm`: further arguments of `vllm serve`."""
+    gpu_share: Annotated[Positive, Field(le=1)] | None = None
+    """`vllm`: its share of a GPU's memory. Unset: 0.5 with `share_gpu`, else 0.9."""
+    urls: Annotated[list[Url], BeforeValidator(as_list)] = Field(default_factory=list)
+    """`vllm`: servers that are running already. `openai`: the base URL, as a rule ending in /v1."""
+    served_model: Text | None = None
+    """The model's name on those servers. Unset: `model`."""
+    api_key: Text | None = None
+    """For those servers. `$NAME` reads it from the environment, and not from a file."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Constructor parameters of your own class."""
+
+    @model_validator(mode="after")
+    def _check(self, info: ValidationInfo) -> Self:
+        source, colon, name = self.kind.rpartition(":")
+        if not colon:
+            check_name("kind", self.kind, _KEYS_OF)
+        elif source.endswith(".py"):
+            self.kind = f"{absolute(source, info)}:{name}"
+        if "/" in self.command:
+            self.command = absolute(self.command, info)
+        used = _KEYS_OF.get(self.kind, _LOCAL | {"options"}) | {"kind"}
+        if self.urls:
+            used -= {"replicas", "command", "arguments", "gpu_share"}
+        for key, field in type(self).model_fields.items():
+            if key not in used and getattr(self, key) != field.get_default(
+                call_default_factory=True
+            ):
+                why = "with `urls`" if self.urls and "urls" in used else f"by kind {self.kind!r}"
+                raise KeyProblem(key, f"would be ignored {why}")
+        if self.kind == "openai" and len(self.urls) != 1:
+            raise KeyProblem("urls", "needs the chat server's one URL")
+        return self

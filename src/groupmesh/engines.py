@@ -1,0 +1,54 @@
+"""The base class of engines. See docs/engines.md."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+from pathlib import Path
+
+from groupmesh.v1.engines_pb2 import EngineStatus
+from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
+from groupmesh.v1.types_pb2 import PolicyVersion
+
+__all__ = ["Engine", "WeightsLost"]
+
+
+class WeightsLost(Exception):
+    """Raise it from `generate`, before any token, to have the weights loaded again."""
+
+
+class Engine(ABC):
+    """Requests reach it checked, and with their weights loaded. Its methods must not block."""
+
+    #: Set it if the engine takes fewer tokens than the model's config.json says.
+    context_length: int | None = None
+
+    def __init__(self, model: Path) -> None:
+        """Also given `engine.options`, by keyword."""
+        self.model = model
+
+    async def start(self) -> None:  # noqa: B027 (optional, as are the others)
+        """Load the base model."""
+
+    @abstractmethod
+    async def load(self, policy: PolicyVersion, folder: Path) -> None:
+        """Add an adapter, while requests run. Or replace all weights, while none does, and forget
+        any cache. For a policy with no `uri`, `folder` is the base model's."""
+
+    async def unload(self, policy: PolicyVersion) -> None:  # noqa: B027
+        """An adapter that no request is using may go."""
+
+    @abstractmethod
+    def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateResponse, None]:
+        """As generation.proto says. The last response has a finish reason."""
+
+    async def status(self) -> EngineStatus:
+        """`waiting`, `cache_use` and `cache_bytes`, where known. Raise if the engine is broken."""
+        return EngineStatus()
+
+    async def sleep(self) -> None:  # noqa: B027
+        """Give memory back. No request is running."""
+
+    async def wake(self) -> None:  # noqa: B027
+        """Be as before `sleep`, with the same weights."""
+
+    async def close(self) -> None:  # noqa: B027
+        """The process is about to end."""

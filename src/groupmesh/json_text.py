@@ -1,0 +1,33 @@
+"""JSON that a model wrote among other text."""
+
+import json
+import re
+from typing import Any
+
+_MAX_DEPTH = 100
+# A string, a bracket, or a stretch of anything else that may stand between them.
+_PIECE = re.compile(r'"(?:[^"\\]++|\\.)*+"|[{}\[\]]|[^"{}\[\]<\\]++', re.DOTALL)
+
+
+def json_end(text: str, start: int) -> tuple[int, bool]:
+    """Where the object or list at `start` ends or breaks off, and whether it is whole.
+
+    The json module cannot be asked, because each of its errors costs the length of the whole text.
+    """
+    position, depth = start, 0
+    while text.startswith(("{", "["), start) and (piece := _PIECE.match(text, position)):
+        position = piece.end()
+        depth += (piece[0] in ("{", "[")) - (piece[0] in ("}", "]"))
+        if not 0 < depth <= _MAX_DEPTH:
+            return position, depth == 0
+    return position, False
+
+
+def strict_json(text: str) -> Any:
+    """Raises ValueError for what could not be stored or sent, such as NaN or half a character."""
+    try:
+        value = json.loads(text, strict=False)  # Models put real line breaks in strings.
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON: {getattr(error, 'msg', 'bad value')}") from None
+    return value

@@ -1,0 +1,109 @@
+"""What every kind of tool has in common."""
+
+import asyncio
+import inspect
+import json
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import pydantic_core
+
+
+@dataclass(frozen=True)
+class ToolSpec:
+    name: str
+    description: str
+    #: A JSON Schema.
+    parameters: dict[str, Any]
+
+    def as_openai(self) -> dict[str, Any]:
+        function = {"name": self.name, "description": self.description}
+        return {"type": "function", "function": function | {"parameters": self.parameters}}
+
+
+@dataclass(frozen=True)
+class ToolOutput:
+    text: str
+    reward: float | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, result: Any) -> "ToolOutput":
+        if isinstance(result, str):
+            return cls(result)
+        plain = pydantic_core.to_jsonable_python(result, fallback=str, bytes_mode="base64")
+        return cls(json.dumps(plain, ensure_ascii=False))
+
+
+class BadArguments(Exception):
+    """The call never reached the tool."""
+
+
+class ToolFailed(Exception):
+    """The message is shown to the model as it is."""
+
+
+@dataclass
+class Scene:
+    """One episode, as its tools see it and add to it."""
+
+    row: dict[str, Any]
+    #: What environments said as they were reset.
+    observations: list[str] = field(default_factory=list)
+    #: What environments gave at the end.
+    rewards: list[float] = field(default_factory=list)
+
+
+Caller = Callable[[str, dict[str, Any]], Awaitable[ToolOutput]]
+
+
+class ToolSource:
+    """Some tools. Those with no state in an episode need only `call`."""
+
+    specs: Sequence[ToolSpec] = ()
+
+    async def start(self) -> None:
+        """Once for each worker, before `specs` is read."""
+
+    async def close(self) -> None:
+        """When the worker stops."""
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> ToolOutput:
+        raise NotImplementedError
+
+    @asynccontextmanager
+    async def open(self, scene: Scene) -> AsyncIterator[Caller]:
+        yield self.call
+
+
+async def invoke(function: Callable[[], Any], *, is_async: bool, blocking: bool = False) -> Any:
+    """Code that may block gets a thread to itself, so that it holds up nothing else.
+
+    A pool would fill up with calls that timed out, since a thread cannot be killed.
+    """
+    if is_async and not blocking:
+        return await function()
+    loop = asyncio.get_running_loop()
+    outcome: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
+
+    def deliver(result: Any, error: BaseException | None) -> None:
+        if not outcome.done():
+            outcome.set_result((result, error))
+
+    def work() -> None:
+        result, error = None, None
+        try:
+            result = asyncio.run(function()) if is_async else function()
+        except BaseException as raised:
+            error = raised
+        with suppress(RuntimeError):  # The worker has stopped.
+            loop.call_soon_threadsafe(deliver, result, error)
+
+    threading.Thread(target=work, daemon=True).start()
+    result, error = await outcome
+    if error:
+        raise error
+    return await result if inspect.isawaitable(result) else result

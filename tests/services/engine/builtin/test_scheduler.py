@@ -1,0 +1,238 @@
+import random
+import shutil
+
+import grpc
+import pytest
+import torch
+
+from groupmesh.config.engine import Engine as EngineSettings
+from groupmesh.models.loading import load_model
+from groupmesh.runs.policies import policy_folder
+from groupmesh.v1 import types_pb2 as pb
+from groupmesh.v1.generation_pb2 import GenerateRequest
+from groupmesh_services.engine.builtin.job import Job
+from groupmesh_services.engine.builtin.scheduler import Scheduler
+from groupmesh_services.engine.builtin.tuned import TunedRunner
+from groupmesh_trainer.episodes import Branch, Episode
+from tests.support.builders import random_groups
+from tests.support.gradients import CPU, make_learner
+from tests.support.models import ARCHITECTURES, TUNED, plain_log_probs, plain_model
+
+
+class Driver:
+    """Steps an engine's scheduler from the test's own thread."""
+
+    def __init__(self, folder, dtype=torch.float32, **settings):
+        self.scheduler = Scheduler(load_model(folder, dtype, CPU), EngineSettings(**settings))
+        self.jobs = []
+
+    def submit(self, prompt, tokens, seed=0, temperature=1.0, top_p=1.0, **fields):
+        sampling = pb.Sampling(temperature=temperature, top_p=top_p, max_tokens=tokens)
+        request = GenerateRequest(token_ids=prompt, sampling=sampling, seed=seed, **fields)
+        results = []
+        self.jobs.append(Job(request, results.append))
+        self.scheduler.submit(self.jobs[-1])
+        return results
+
+    def advance(self, steps=None):
+        while steps != 0 and not all(job.done for job in self.jobs):
+            self.scheduler.advance()
+            steps = steps and steps - 1
+
+    def sample(self, *arguments, **options):
+        results = self.submit(*arguments, **options)
+        self.advance()
+        return results[0]
+
+
+def gap(learner, prompt, result):
+    branch = Branch(tuple(prompt), tuple(result.token_ids), tuple(range(len(result.token_ids))))
+    with torch.no_grad():
+        ours = learner.policy.log_probs([Episode(0, (branch,), (), 0)])[0]
+    return (ours - torch.tensor(result.logprobs)).abs().max()
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_rows_that_join_and_leave_get_plain_transformers_logprobs(tiny, architecture):
+    driver, requests = Driver(tiny(architecture)), []
+    assert isinstance(driver.scheduler.runner, TunedRunner) == (architecture in TUNED)
+    prompts = [[5, 6, 7], [9], list(range(20, 45))]
+    for seed, length in enumerate([3, 90, 1, 7, 12, 2, 30, 9, 9, 4, 15, 6, 20, 8]):
+        prompt, temperature = prompts[seed % 3], (0.6, 1.0, 1.3, 1.0)[seed % 4]
+        requests.append(
+            (prompt, length, temperature, driver.submit(prompt, length, seed, temperature))
+        )
+        driver.advance(steps=2 * (seed % 5 == 4))
+    driver.advance()
+    model = plain_model(tiny(architecture))
+    for prompt, length, temperature, (result,) in requests:
+        assert (len(result.token_ids), result.finish_reason) == (length, pb.FINISH_REASON_LENGTH)
+        expected = plain_log_probs(model, prompt, result.token_ids, temperature)
+        assert list(result.logprobs) == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_bfloat16_is_close_to_plain_float32(tiny):
+    result = Driver(tiny("qwen3"), torch.bfloat16).sample([5, 6, 7], 30)
+    expected = plain_log_probs(plain_model(tiny("qwen3")), [5, 6, 7], result.token_ids)
+    assert list(result.logprobs) == pytest.approx(expected.tolist(), abs=0.05)
+
+
+def test_a_prompt_is_prefilled_once_even_for_a_late_sibling(tiny):
+    driver = Driver(tiny())
+    early = [driver.submit([5, 6, 7, 8], 10, seed) for seed in range(4)]
+    driver.advance(steps=3)
+    late = driver.submit([5, 6, 7, 8], 10, seed=0)
+    driver.advance()
+    assert driver.scheduler.runner.prefilled_tokens == 4
+    assert late[0].token_ids == early[0][0].token_ids
+    assert len({tuple(result.token_ids) for (result,) in early}) == 4
+
+
+def test_greedy_sampling_matches_generate(tiny):
+    expected = plain_model(tiny()).generate(
+        torch.tensor([[5, 6]]), max_new_tokens=9, do_sample=False
+    )
+    assert Driver(tiny()).sample([5, 6], 9, temperature=0).token_ids == expected[0, 2:].tolist()
+
+
+def test_the_models_generation_config_changes_nothing(tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 2}')
+    assert Driver(folder).sample([5], 20) == Driver(tiny()).sample([5], 20)
+
+
+def test_any_stop_id_ends_the_sample_and_is_kept(tiny):
+    driver = Driver(tiny())
+    free = driver.sample([5], 10).token_ids
+    stopped = driver.sample([5], 10, stop_token_ids=[999, free[4]])
+    assert (stopped.token_ids, stopped.finish_reason) == (free[:5], pb.FINISH_REASON_STOP)
+
+
+def test_a_cancelled_request_gives_its_place_to_the_next(tiny):
+    driver = Driver(tiny(), max_requests=1)
+    first, second = driver.submit([5], 200, chunk_tokens=1), driver.submit([6], 1)
+    driver.advance(steps=3)
+    assert not second
+    driver.jobs[0].done = True
+    driver.advance(steps=2)
+    assert second and len(first) <= 4
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(0.6, 1), (1, 1), (1.3, 1), (0.6, 0.7)])
+def test_the_trainers_ratio_is_one_under_any_sampling(tiny, temperature, top_p):
+    options = {"rollout__temperature": temperature, "rollout__top_p": top_p}
+    learner = make_learner(tiny(), trainer__lora=None, **options)
+    assert gap(learner, [5, 6], Driver(tiny()).sample([5, 6], 40, 0, temperature, top_p)) < 1e-4
+
+
+@pytest.mark.parametrize("lora", [{}, None], ids=["lora", "all weights"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "mixtral"])
+def test_each_published_version_is_what_samples(tiny, tmp_path, architecture, lora):
+    learner = make_learner(tiny(architecture), trainer__lora=lora, trainer__learning_rate=0.01)
+    driver = Driver(tiny(architecture))
+    base = driver.sample([5, 6], 12)
+    for step in (1, 2):
+        learner.learn(random_groups(first_slot=4 * step - 4))
+        policy = learner.publish(tmp_path / str(step), pb.PolicyVersion(step=step))
+        # With another version waiting on either side of it.
+        results = [driver.submit([5, 6], 12, policy=p) for p in (None, policy, None)]
+        driver.advance()
+        for (result,) in results[::2]:
+            assert list(result.logprobs) == pytest.approx(list(base.logprobs), abs=1e-4)
+        assert gap(learner, [5, 6], base) > 0.01
+        assert gap(learner, [5, 6], results[1][0]) < 1e-4
+    restarted = Driver(tiny(architecture))
+    assert gap(learner, [5, 6], restarted.sample([5, 6], 12, policy=policy)) < 1e-4
+
+
+def test_weights_that_cannot_load_are_refused_and_never_ignored(tiny, tmp_path):
+    policy = make_learner(tiny("gpt2")).publish(tmp_path / "a", pb.PolicyVersion())
+    driver = Driver(tiny())
+    assert "another model" in str(driver.sample([5], 2, policy=policy))
+    (policy_folder(policy) / "adapter_model.safetensors").write_bytes(b"torn")
+    assert "digest" in str(driver.sample([5], 2, policy=policy))
+    shutil.rmtree(policy_folder(policy))
+    assert driver.sample([5], 2, policy=policy).code == grpc.StatusCode.NOT_FOUND
+    assert len(driver.sample([5], 2).token_ids) == 2
+
+
+@pytest.mark.parametrize("shares_stems", [True, False], ids=["as on a CPU", "as on a GPU"])
+@pytest.mark.parametrize("seed", range(3))
+def test_later_turns_of_several_adapters_at_once_get_their_own_logprobs(
+    tiny, tmp_path, seed, shares_stems
+):
+    chance, driver = random.Random(seed), Driver(tiny("qwen2"), max_requests=7)
+    driver.scheduler.runner._shares_stems = shares_stems
+    learners = [
+        make_learner(tiny("qwen2"), seed=n, trainer__lora=lora)
+        for n, lora in enumerate([{}, {"rank": 2, "targets": ["v_proj", "up_proj"]}])
+    ]
+    policies = [
+        one.publish(tmp_path / str(n), pb.PolicyVersion(run=str(n)))
+        for n, one in enumerate(learners)
+    ]
+    start = [chance.randrange(3, 270) for _ in range(70)]
+    contexts = [(n % 2, [*start[: chance.choice([5, 70])], n // 6]) for n in range(18)]
+    for _ in range(3):
+        results = []
+        for owner, context in contexts:
+            results.append(
+                driver.submit(
+                    context, chance.randint(1, 20), chance.getrandbits(32), policy=policies[owner]
+                )
+            )
+            driver.advance(steps=chance.choice([0, 0, 0, 3]))
+        driver.advance()
+        for (owner, context), (result,) in zip(contexts, results, strict=True):
+            assert gap(learners[owner], context, result) < 1e-4
+            context += [*result.token_ids, *range(3, chance.randint(3, 25))]
+
+
+def test_a_later_turn_computes_only_what_is_new_and_only_for_its_own_team(tiny):
+    driver, context = Driver(tiny()), list(range(3, 70))
+    first = driver.sample(context, 30, team="a")
+    context += [*first.token_ids, 5, 6]
+    assert first.cached_tokens == 0 and driver.sample(context, 1, team="a").cached_tokens > 90
+    assert driver.sample(context, 1, team="b").cached_tokens == 0
+
+
+def test_the_prefix_cache_keeps_to_its_budget_and_sleep_frees_it(tiny):
+    driver = Driver(tiny(), prefix_cache_mb=1)
+    for token in range(3, 40):
+        before = driver.sample([token] * 200, 2)
+    assert 2**19 < driver.scheduler.status().cache_bytes <= 2**20
+    driver.scheduler.release_memory()
+    assert driver.scheduler.status().cache_bytes == 0
+    assert driver.sample([token] * 200, 2) == before
+
+
+def test_an_adapter_is_merged_only_while_one_run_has_the_engine(tiny, tmp_path):
+    driver, learner, now = Driver(tiny()), make_learner(tiny()), [0]
+    driver.scheduler.residency._clock = lambda: now[0]
+
+    def is_merged(run, step):
+        policy = learner.publish(tmp_path / f"{run}{step}", pb.PolicyVersion(run=run, step=step))
+        assert gap(learner, [5], driver.sample([5], 3, policy=policy)) < 1e-4
+        return not driver.scheduler.runner.adapters
+
+    assert [is_merged("a", 1), is_merged("a", 2), is_merged("b", 1), is_merged("a", 3)] == [
+        1,
+        1,
+        0,
+        0,
+    ]
+    now[0] = 100
+    assert is_merged("a", 4)
+
+
+def test_weights_that_have_diverged_fail_only_their_own_requests(tiny, tmp_path):
+    driver, learner = Driver(tiny()), make_learner(tiny())
+    expected = driver.sample([5] * 20, 12)
+    next(iter(learner.policy.parameters.values())).data.fill_(torch.nan)
+    policy = learner.publish(tmp_path / "nan", pb.PolicyVersion(run="bad"))
+    results = [
+        driver.submit([5] * n, 12, policy=p) for n, p in ((30, policy), (20, None), (21, None))
+    ]
+    driver.advance()
+    assert results[0][0].code == grpc.StatusCode.FAILED_PRECONDITION
+    assert results[1][0].token_ids == expected.token_ids and results[2][0].finish_reason

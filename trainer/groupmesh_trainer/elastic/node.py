@@ -1,0 +1,179 @@
+"""One host's part in one run: it keeps torchrun going for as long as it has its place."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import tempfile
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+import psutil
+
+from groupmesh import heartbeat, rpc
+from groupmesh.config import Config
+from groupmesh.tether import python_module, tethered, tethered_by_launcher
+from groupmesh.v1.runs_pb2 import Run
+from groupmesh.v1.training_pb2 import FinishRunRequest, KeepRunRequest
+from groupmesh.v1.training_pb2_grpc import TrainingServiceStub
+
+log = logging.getLogger(__name__)
+# torchrun ends a failure with about 25 lines of its own, and the cause comes before them.
+_LOG_LINES = 50
+SAVE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a host knows of the mesh."""
+
+    host: str
+    coordinator: str
+    # Passed to each rank.
+    services: Sequence[str]
+    local_address: str
+    scratch: str | None
+
+
+class Node:
+    def __init__(self, stub: TrainingServiceStub, site: Site, run: Run, launch: str) -> None:
+        self._stub, self._site, self._run, self._launch = stub, site, run, launch
+        self._config = Config.model_validate_json(run.config_json)
+        self._tail: deque[bytes] = deque(maxlen=_LOG_LINES)
+        self._silences: defaultdict[int, heartbeat.Silence] = defaultdict(heartbeat.Silence)
+        self._first_ranks: set[int] = set()
+        self._best_step = run.step
+        self._starts = 0
+
+    async def take_part(self) -> None:
+        """Cancelling it lets the ranks save first."""
+        with tempfile.TemporaryDirectory(
+            prefix="groupmesh-", dir=self._site.scratch, ignore_cleanup_errors=True
+        ) as scratch:
+            while await self._launch_once(Path(scratch)):
+                log.warning("torchrun has ended, and starts again")
+                self._starts += 1
+                await asyncio.sleep(0.5)
+
+    async def _launch_once(self, scratch: Path) -> bool:
+        """True if torchrun ended while the run goes on."""
+        own_beats = scratch / "torchrun"
+        own_beats.unlink(missing_ok=True)
+        process = await asyncio.create_subprocess_exec(
+            *tethered(*self._command(scratch)),
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            # Ranks meet through the coordinator too, so no store listens on any node.
+            env=os.environ
+            | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", heartbeat.VARIABLE: str(own_beats)},
+        )
+        assert process.stdout
+        relaying = asyncio.create_task(self._relay(process.stdout))
+        watching = asyncio.create_task(self._watch(process.pid, own_beats, scratch))
+        try:
+            while await self._has_place():
+                if self._starts > self._config.recovery.restarts + 1:
+                    await self._give_up()
+                elif process.returncode is not None:
+                    return True
+                else:
+                    await asyncio.wait([relaying], timeout=0.5)
+            return False
+        except asyncio.CancelledError:
+            with suppress(ProcessLookupError):
+                process.terminate()
+            await asyncio.wait([relaying], timeout=SAVE_SECONDS + 2)
+            raise
+        finally:
+            watching.cancel()
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
+
+    async def _has_place(self) -> bool:
+        request = KeepRunRequest(run=self._run.name, host=self._site.host, launch=self._launch)
+        try:
+            step = (await rpc.call(self._stub.KeepRun, request)).step
+        except grpc.aio.AioRpcError as error:
+            if error.code() not in (grpc.StatusCode.ABORTED, grpc.StatusCode.NOT_FOUND):
+                raise
+            log.info("leaving %s: %s", self._run.name, error.details())
+            return False
+        if step > self._best_step:
+            self._best_step, self._starts = step, 1
+        return True
+
+    async def _give_up(self) -> None:
+        ending = b"\n".join(self._tail).decode(errors="replace")
+        error = f"the trainer died again and again, with no new step. The end of its log:\n{ending}"
+        await rpc.call(self._stub.FinishRun, FinishRunRequest(run=self._run.name, error=error))
+
+    async def _watch(self, torchrun: int, own_beats: Path, scratch: Path) -> None:
+        """Each rank beats in a file that has its local rank and its process id as the name."""
+        deadline = self._config.recovery.deadline
+        while True:
+            await asyncio.sleep(heartbeat.SECONDS)
+            watched = {torchrun: ("torchrun", own_beats)}
+            for path in scratch.glob("rank-*"):
+                _, rank, pid = path.name.split("-")
+                if rank == "0" and int(pid) not in self._first_ranks:
+                    self._first_ranks.add(int(pid))
+                    self._starts += 1
+                if _is_child(int(pid), torchrun):
+                    watched[int(pid)] = f"local rank {rank}", path
+                else:
+                    path.unlink()
+            for process, (name, path) in watched.items():
+                if self._silences[process].after(heartbeat.sign_of_life(process, path)) > deadline:
+                    log.error("%s has been frozen for %g s, and is replaced", name, deadline)
+                    with suppress(ProcessLookupError):
+                        os.kill(process, signal.SIGKILL)
+
+    async def _relay(self, output: asyncio.StreamReader) -> None:
+        tail = self._tail
+        while chunk := await output.read(2**16):
+            with suppress(OSError):  # A full disk is for the ranks to report.
+                sys.stderr.buffer.write(chunk)
+                sys.stderr.flush()
+            tail.extend(((tail.pop() if tail else b"") + chunk)[-(2**16) :].split(b"\n"))
+
+    def _command(self, scratch: Path) -> list[str]:
+        site, run, settings = self._site, self._run, self._config.trainer
+        rank = python_module(
+            "groupmesh_trainer.rank",
+            f"--coordinator={site.coordinator}",
+            *site.services,
+            f"--run={run.name}",
+            f"--directory={run.directory}",
+            f"--heartbeats={scratch}",
+        )
+        missed_beats = max(3, round(self._config.recovery.deadline / 20))
+        return python_module(
+            "groupmesh_trainer.elastic.torchrun",
+            f"--nnodes={settings.min_nodes}:{settings.max_nodes}",
+            f"--nproc-per-node={settings.processes}",
+            "--rdzv-backend=groupmesh",
+            f"--rdzv-endpoint={site.coordinator}",
+            f"--rdzv-conf=run={run.name},missed_beats={missed_beats}",
+            f"--rdzv-id={self._launch}",
+            f"--max-restarts={2**30}",  # We count them, since only those in a row matter.
+            f"--shutdown-timeout={SAVE_SECONDS}",
+            f"--log-dir={scratch}",
+            f"--local-addr={site.local_address}",
+            "--monitor-interval=0.5",
+            "--no-python",
+            "--",
+            *tethered_by_launcher(*rank),
+        )
+
+
+def _is_child(pid: int, parent: int) -> bool:
+    try:
+        return psutil.Process(pid).ppid() == parent
+    except psutil.Error:
+        return False

@@ -1,0 +1,67 @@
+"""torchrun, with a rendezvous backend called `groupmesh`. It takes torchrun's own arguments."""
+
+import os
+import secrets
+from datetime import timedelta
+from typing import Any
+
+from torch.distributed import run
+from torch.distributed.elastic.rendezvous import RendezvousParameters, rendezvous_handler_registry
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
+    DynamicRendezvousHandler,
+    RendezvousBackend,
+    RendezvousTimeout,
+)
+
+from groupmesh import heartbeat
+from groupmesh_trainer.elastic.store import CoordinatorStore
+
+_MARK_BYTES = 8
+
+
+class _Backend(RendezvousBackend):
+    """The whole stored value is the token, and starts with a mark that each write makes anew."""
+
+    def __init__(self, store: CoordinatorStore) -> None:
+        self._store = store
+
+    @property
+    def name(self) -> str:
+        return "groupmesh"
+
+    def get_state(self) -> tuple[bytes, Any] | None:
+        held = self._store.peek("state")
+        return (held[_MARK_BYTES:], held) if held else None
+
+    def set_state(self, state: bytes, token: Any = None) -> tuple[bytes, Any, bool] | None:
+        wanted = secrets.token_bytes(_MARK_BYTES) + state
+        held = self._store.swap("state", token or b"", wanted)
+        return (held[_MARK_BYTES:], held, held == wanted) if held else None
+
+
+class _Handler(DynamicRendezvousHandler):
+    def shutdown(self) -> bool:
+        """One node's end must not close the rendezvous for all. The coordinator ends runs."""
+        return True
+
+
+def _create(parameters: RendezvousParameters) -> DynamicRendezvousHandler:
+    store = CoordinatorStore(parameters.endpoint, parameters.get("run"), f"{parameters.run_id}/")
+    handler: DynamicRendezvousHandler = _Handler.from_backend(
+        parameters.run_id,
+        store,
+        _Backend(store),
+        parameters.min_nodes,
+        parameters.max_nodes,
+        parameters.local_addr,
+        RendezvousTimeout(join=timedelta(days=365), last_call=timedelta(seconds=1)),
+        keep_alive_interval=1,
+        keep_alive_max_attempt=parameters.get_as_int("missed_beats") or 3,
+    )
+    return handler
+
+
+if __name__ == "__main__":
+    heartbeat.beat_from_a_thread(os.environ[heartbeat.VARIABLE])
+    rendezvous_handler_registry.register("groupmesh", _create)
+    run.main()

@@ -1,0 +1,30 @@
+"""A few of the trainer's own predictions, by which an engine can tell that it has the weights."""
+
+from collections.abc import Sequence
+
+import torch
+
+from groupmesh.v1.types_pb2 import Probe
+from groupmesh_trainer.episodes import Branch, Episode
+from groupmesh_trainer.policy import Policy
+
+_PLACES = 8
+_TOKENS = 96
+_TOLERANCE = {torch.float32: 0.005, torch.float16: 0.05, torch.bfloat16: 0.15}
+
+
+@torch.no_grad()
+def make_probe(policy: Policy, episodes: Sequence[Episode]) -> Probe:
+    """From the episode that moved the weights most, where the model is least sure."""
+    branch = Branch((1,), tuple(range(2, 2 + _PLACES)), tuple(range(_PLACES)))
+    if episodes:
+        branch = max(episodes, key=lambda episode: abs(episode.advantage)).branches[0]
+    prompt, tokens = branch.prompt[-_TOKENS * 2 // 3 :], branch.tokens[: _TOKENS // 3]
+    likeliest = policy.likeliest(Branch(prompt, tokens, tuple(range(len(tokens)))))
+    places = likeliest.argsort()[:_PLACES].tolist()
+    return Probe(
+        token_ids=prompt + tokens,
+        lengths=[len(prompt) + place for place in places],
+        logprobs=likeliest[places].tolist(),
+        tolerance=_TOLERANCE[policy.dtype],
+    )

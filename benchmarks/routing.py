@@ -52,7 +52,6 @@ class Ours:
             group_size=GROUP_SIZE,
             engine="",
             model="",
-            token_ids=range(session.context),
         )
         session.ticket = self._router.place(request, "", now)
         return int(session.ticket.engine.address)
@@ -65,9 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engines", type=int, nargs="+", choices=(8, 256), default=(8, 256))
     ratios = []
-    print(
-        "engines prompt turns slow | round robin | least in flight |        ours | against the better"
-    )
+    print("engines prompt turns slow | round robin | least in flight | ours | against the better")
     for shape in itertools.product(parser.parse_args().engines, (200, 4000), (1, 8), (False, True)):
         workload, results = Workload(*shape), []
         for policy in (RoundRobin, LeastInFlight, Ours):
@@ -84,7 +81,8 @@ def main() -> None:
             flush=True,
         )
     print(
-        f"mean {fmean(ratios) - 1:+.1%} (aim: -10%), worst {max(ratios) - 1:+.1%} (limit: +{WORST_LOSS:.0%})"
+        f"mean {fmean(ratios) - 1:+.1%} (aim: -10%), "
+        f"worst {max(ratios) - 1:+.1%} (limit: +{WORST_LOSS:.0%})"
     )
     sys.exit(max(ratios) > 1 + WORST_LOSS)
 

@@ -88,6 +88,7 @@ class LeaseWorker:
             await self.fill(claim)
             submission = work.SubmitGroupRequest(lease=lease, group=claim.group)
             await rpc.call(self.stub.SubmitGroup, submission)
+            log.debug("slot %d of %s is accepted", lease.slot, lease.run)
         except Exception as error:
             reason = rpc.reason_for(error)
             log.warning("slot %d of %s failed: %s", lease.slot, lease.run, reason)

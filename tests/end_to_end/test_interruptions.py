@@ -4,9 +4,29 @@ import signal
 
 import pytest
 
+from groupmesh.runs.checkpoints import latest_checkpoint
 from tests.support.commands import Project, alive, wait_for
 
 ENDLESS = ("trainer.steps=100000", "trainer.checkpoint_every=3")
+DYING = """
+import os
+if "RANK" in os.environ:
+    print("last words", flush=True)
+    os._exit(9)
+"""
+# From the third step on, the kernel takes an adapter's file but not the optimizer's.
+FILLING = """
+import itertools, resource, time
+from groupmesh_trainer.algorithms import register_advantage
+steps = itertools.count(1)
+
+@register_advantage("filling")
+def filling(rewards, groups):
+    if next(steps) == 3:
+        time.sleep(1)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    return rewards
+"""
 
 
 @pytest.fixture
@@ -29,15 +49,15 @@ def assert_gone(processes):
 
 
 def only(processes, module):
-    (found,) = [p for p in processes if p.cmdline()[2:4] == ["-m", module]]
+    (found,) = [p for p in processes if alive(p) and p.cmdline()[2:4] == ["-m", module]]
     return found
 
 
 def test_any_way_of_stopping_leaves_nothing_behind_and_resumes(tiny, tmp_path, start):
     project, reached = Project(tmp_path, tiny()), 0
 
-    def run_on():
-        process = start(project, *ENDLESS)
+    def run_on(*overrides):
+        process = start(project, *ENDLESS, *overrides)
         return process, project.wait_for_step(process, reached + 5)
 
     process, children = run_on()
@@ -53,18 +73,11 @@ def test_any_way_of_stopping_leaves_nothing_behind_and_resumes(tiny, tmp_path, s
     assert_gone(children)
     reached = len(project.lines("metrics"))
 
-    process, children = run_on()
+    process, children = run_on("recovery.restarts=0")
     only(children, "groupmesh_services.engine").kill()
     assert process.wait() == 1
-    assert (
-        "the engine service died (signal 9)" in project.stderr and "listening on" in project.stderr
-    )
-    assert_gone(children)
-    reached = len(project.lines("metrics"))
-
-    process, children = run_on()
-    only(children, "groupmesh_trainer.rank").kill()
-    assert process.wait() == 1 and "the trainer died" in project.stderr
+    assert "the engine service died (signal 9)" in project.stderr
+    assert "listening on" in project.stderr
     assert_gone(children)
 
     ledger, steps = project.lines("ledger"), len(project.lines("metrics")) + 2
@@ -91,3 +104,19 @@ def test_two_runs_coexist_on_loopback_and_a_second_on_one_directory_is_refused(
     steps = len(first.lines("metrics"))
     first.assert_accounted(steps)
     assert list(first.run.glob(f"checkpoints/{steps}-*/manifest.json"))
+
+
+def test_a_trainer_that_keeps_dying_ends_the_run_with_its_log(tiny, tmp_path):
+    (tmp_path / "mine.py").write_text(DYING)
+    project = Project(tmp_path, tiny(), algorithm={"plugins": "mine.py"}, recovery__restarts=1)
+    errors = project.train(code=1).stderr
+    assert "the trainer died again and again" in errors and "last words" in errors
+
+
+def test_a_full_disk_is_named_and_the_last_checkpoint_resumes(tiny, tmp_path):
+    (tmp_path / "mine.py").write_text(FILLING)
+    project = Project(tmp_path, tiny(), algorithm={"plugins": "mine.py", "advantage": "filling"})
+    errors = project.train("trainer.steps=9", "trainer.checkpoint_every=1", code=1).stderr
+    assert "is full. The last checkpoint is intact" in errors and "Traceback" not in errors
+    assert latest_checkpoint(project.run / "checkpoints").step == 2
+    assert not list(project.run.glob("checkpoints/3-*"))

@@ -106,7 +106,7 @@ class Router:
         home = self.engines.get(wanted.engine or self._sessions.get(wanted.session, ""))
         if home in usable:
             assert home
-            engine = self._stay_or_move(home, group, usable, policy)
+            engine = self._stay_or_move(home, group, usable, policy, wanted.group_size)
         elif group and group.engine in usable:
             engine = group.engine
             self._unreserve(group, min(group.reserved, 1))
@@ -128,13 +128,18 @@ class Router:
             placement.group.present[placement.engine] -= 1
 
     def _stay_or_move(
-        self, home: EngineState, group: _Group | None, usable: list[EngineState], policy: str
+        self,
+        home: EngineState,
+        group: _Group | None,
+        usable: list[EngineState],
+        policy: str,
+        size: int,
     ) -> EngineState:
         """Siblings are no reason to leave, or a group alone on an engine would scatter."""
         present = group.present if group else {}
         least = _least_loaded(usable, policy)
         bound = least.load + self._margin
-        if home.load - present.get(home, 0) <= bound:
+        if home.load - max(size - 1, 0) <= bound:
             return home
         # Where a sibling has been, the prompt is cached.
         warm = (e for e in present if e in usable and e.load - present[e] <= bound)

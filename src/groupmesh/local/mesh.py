@@ -117,8 +117,7 @@ class Mesh:
         command = self._service("coordinator", "coordinator")
         self.supervisor.start("coordinator", command, {"GROUPMESH_REDIS_URL": url})
 
-    def start_trainers(self, config: Config) -> None:
-        """A host for each node that the run may have, all on this machine."""
+    def start_trainer(self, config: Config, node: int) -> None:
         command = python_module(
             "groupmesh_trainer",
             *self._queues,
@@ -132,11 +131,11 @@ class Mesh:
         environment = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         nodes, processes = config.trainer.max_nodes, config.trainer.processes
         environment |= self._torch_environment(config, nodes * processes)
-        self.trainers, gpus = _names("trainer", nodes), hardware.gpu_ids()[::-1]
-        for node, name in enumerate(self.trainers):
+        if gpus := hardware.gpu_ids()[::-1]:
             own = gpus[node * processes :][:processes] or gpus
-            placed = {"CUDA_VISIBLE_DEVICES": ",".join(own)} if gpus else {}
-            self.supervisor.start(name, command, environment | placed)
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(own)
+        self.trainers.append(_names("trainer", nodes)[node])
+        self.supervisor.start(self.trainers[-1], command, environment)
 
     def _torch_environment(self, config: Config, processes: int) -> dict[str, str]:
         """Engines and ranks take turns with every core, unless sampling runs ahead. Torch slows

@@ -96,12 +96,15 @@ def _run(mesh: Mesh, directory: RunDirectory, config: Config, saved_step: int) -
     action = f"Resuming from step {saved_step}" if saved_step else "Training"
     log.info("%s: %s, in %s", action, config.model, directory.root)
     mesh.start_coordinator(directory.redis)
-    mesh.start_trainers(config)
+    for node in range(config.trainer.max_nodes):
+        mesh.start_trainer(config, node)
     mesh.start_engines(config)
     mesh.supervisor.recovery = config.recovery
     try:
         with TrainingProgress(directory, config, saved_step) as progress:
-            run = mesh.supervisor.watch(_follow(mesh.address["coordinator"], directory, progress))
+            run = mesh.supervisor.watch(
+                follow_run(mesh.address["coordinator"], directory, progress)
+            )
     except KeyboardInterrupt:
         log.info("Saving. Run the same command to resume. Ctrl-C again stops at once")
         mesh.supervisor.stop(mesh.trainers, _SAVE_SECONDS)
@@ -110,7 +113,9 @@ def _run(mesh: Mesh, directory: RunDirectory, config: Config, saved_step: int) -
         raise (UserError if run.user_error else GroupmeshError)(run.error)
 
 
-async def _follow(coordinator: str, directory: RunDirectory, progress: TrainingProgress) -> pb.Run:
+async def follow_run(
+    coordinator: str, directory: RunDirectory, progress: TrainingProgress
+) -> pb.Run:
     async with rpc.connect(coordinator) as channel:
         stub = RunServiceStub(channel)
         request = pb.CreateRunRequest(

@@ -4,7 +4,8 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Further arguments for the benchmarks that train, such as DATA="--data folder".
 DATA ?=
 
-.PHONY: demo test lint proto check-proto docs bench bench-learning check-install
+.PHONY: demo test lint proto check-proto docs bench bench-learning check-install \
+  check-vllm check-plan-execute chaos
 
 demo: .venv/.base
 	$(BIN)/groupmesh demo
@@ -33,6 +34,11 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.advantages
 	$(BIN)/python -m benchmarks.dataset_loading
 	$(BIN)/python -m benchmarks.rewards
+	$(BIN)/python -m benchmarks.agents
+	$(BIN)/python -m benchmarks.reflections
+	$(BIN)/python -m benchmarks.routing
+	$(BIN)/python -m benchmarks.gateway
+	$(BIN)/python -m benchmarks.coordinator
 	$(BIN)/python -m benchmarks.step_time $(DATA)
 
 bench-learning: .venv/.base
@@ -40,6 +46,21 @@ bench-learning: .venv/.base
 
 check-install:
 	PYTHON=$(PYTHON) scripts/check-install
+
+check-vllm: .venv/.dev .venv-vllm/.installed
+	GROUPMESH_TEST_VLLM=$(CURDIR)/.venv-vllm/bin/vllm $(BIN)/pytest tests/services/engine
+	$(BIN)/python -m benchmarks.through_vllm .venv-vllm/bin/vllm $(DATA)
+
+check-plan-execute: .venv/.dev
+	$(BIN)/pytest --verbose tests/services/agent_loop/plan_execute
+
+chaos: .venv/.dev
+	$(BIN)/pytest --verbose -m "" tests/chaos/test_elastic.py
+	$(BIN)/python -m tests.chaos
+
+.venv-vllm/.installed: scripts/install-vllm
+	PYTHON=$(PYTHON) $< .venv-vllm
+	touch $@
 
 .venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

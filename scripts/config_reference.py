@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from groupmesh.config import algorithm, rewards, schema
+from groupmesh.config import algorithm, engine, plan_execute, rewards, schema, tools
 
 INTRODUCTION = """\
 # Config
@@ -27,7 +27,12 @@ SECTIONS = {
     "`trainer`": schema.Trainer,
     "`trainer.lora`": schema.Lora,
     "`eval`": schema.Eval,
-    "`engine`": schema.Engine,
+    "`engine`": engine.Engine,
+    "`recovery`": schema.Recovery,
+    "An entry of `tools`": tools.ToolEntry,
+    **{f"`options` of the tool `{name}`": options for name, options in tools.BUILT_IN.items()},
+    "`tool_calls`": tools.ToolCalls,
+    "`plan_execute`": plan_execute.PlanExecute,
     "`scoring`": rewards.Scoring,
     "A term of `reward`": rewards.RewardTerm,
     **{f"`options` of `{name}`": options for name, options in rewards.BUILT_IN.items()},

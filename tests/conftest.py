@@ -61,3 +61,11 @@ async def serve():
     for server, channel in started:
         await channel.close()
         await server.stop(None)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """For the make targets that print their figures."""
+    if config.option.verbose > 0:
+        for report in terminalreporter.stats.get("passed", []):
+            for _, figures in report.user_properties:
+                terminalreporter.line(f"{report.head_line}: {figures}")

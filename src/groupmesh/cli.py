@@ -1,10 +1,8 @@
 """The `groupmesh` command. Results go to standard output, and all else to standard error."""
 
 import io
-import json
 import logging
 import os
-import re
 import signal
 import sys
 from pathlib import Path
@@ -18,6 +16,7 @@ from groupmesh.config.rewards import RewardSettings
 from groupmesh.config.schema import Columns
 from groupmesh.errors import GroupmeshError
 from groupmesh.runs.records import read_record
+from groupmesh.terminal import printable, printable_json
 
 # Each command imports what it needs, so that `--help` and mistakes answer quickly.
 
@@ -38,7 +37,7 @@ Overrides = Annotated[
 
 
 def _print_json(value: Any) -> None:
-    print(json.dumps(value, ensure_ascii=False, default=str))
+    print(printable_json(value))
 
 
 @app.command()
@@ -71,6 +70,18 @@ def evaluate(config: ConfigFile, overrides: Overrides = None) -> None:
     from groupmesh.local.evaluate import evaluate
 
     _print_json(evaluate(load_config(config, overrides or ())))
+
+
+@app.command()
+def solve(
+    config: ConfigFile,
+    task: Annotated[str, typer.Argument(help="What to do, in words.")],
+    overrides: Overrides = None,
+) -> None:
+    """Run the plan_execute agent on one task, and show each step as it happens."""
+    from groupmesh.local.solve import solve, solving_config
+
+    print(printable(solve(solving_config(config, overrides or ()), task)))
 
 
 @app.command()
@@ -127,9 +138,7 @@ class _Terminal(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
-        # Messages quote users' rows and models' output, which must not steer the terminal.
-        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", record.getMessage())
-        print(prefix + text, file=sys.stderr, flush=True)
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 _MAX_DEPTH = 100
+_OPENING = re.compile(r'\{\s*+"|\[\s*+\{')
 # A string, a bracket, or a stretch of anything else that may stand between them.
 _PIECE = re.compile(r'"(?:[^"\\]++|\\.)*+"|[{}\[\]]|[^"{}\[\]<\\]++', re.DOTALL)
 
@@ -31,3 +32,14 @@ def strict_json(text: str) -> Any:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is not valid JSON: {getattr(error, 'msg', 'bad value')}") from None
     return value
+
+
+def first_json(text: str) -> Any:
+    """The first whole object or list after any reasoning. Raises ValueError if there is none."""
+    text, position, problem = text.rpartition("</think>")[2], 0, "it has no JSON object"
+    while opening := _OPENING.search(text, position):
+        end, whole = json_end(text, opening.start())
+        if whole:
+            return strict_json(text[opening.start() : end])
+        position, problem = max(end, opening.end()), "its JSON breaks off"
+    raise ValueError(problem)

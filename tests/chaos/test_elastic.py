@@ -28,7 +28,7 @@ def compute_score(completions, trainer_state, **unused):
 """
 
 
-async def one_two_one(mesh, directory, config, folder):
+async def one_two_one(mesh, directory, config, folder, note):
     async def until(condition):
         while not condition():
             await asyncio.sleep(0.05)
@@ -53,7 +53,7 @@ async def one_two_one(mesh, directory, config, folder):
     mesh.supervisor.stop([f"trainer-{first}"], grace_seconds=0)
     lost = time.monotonic()
     await until(lambda: trained() < 6)
-    print(f"\ntraining went on {time.monotonic() - lost:.1f} s after the first node was lost")
+    note("figures", f"training went on {time.monotonic() - lost:.1f} s after the first node's loss")
     (folder / "allow-2").touch()
     return await following
 
@@ -67,7 +67,7 @@ async def one_two_one(mesh, directory, config, folder):
         pytest.param({}, False, id="lora", marks=pytest.mark.long),
     ],
 )
-def test_from_one_node_to_two_to_one(tiny, tmp_path, lora, shard):
+def test_from_one_node_to_two_to_one(tiny, tmp_path, lora, shard, record_property):
     settings = {"steps": 8, "lora": lora, "checkpoint_every": 4, "learning_rate": 1e-4}
     project = Project(tmp_path, tiny(), trainer=settings, scoring__timeout=250)
     (tmp_path / "reward.py").write_text(GATED)
@@ -81,7 +81,7 @@ def test_from_one_node_to_two_to_one(tiny, tmp_path, lora, shard):
         mesh.start_coordinator(directory.redis)
         for start in (mesh.start_reward, mesh.start_agents, mesh.start_engines):
             start(config)
-        run = mesh.supervisor.watch(one_two_one(mesh, directory, config, tmp_path))
+        run = mesh.supervisor.watch(one_two_one(mesh, directory, config, tmp_path, record_property))
     assert run.state == RUN_STATE_SUCCEEDED, run.error
     project.assert_accounted(8)
     assert [line["ranks"] for line in project.lines("metrics")] == [1, 1, 1, 2, 1, 1, 1, 1]

@@ -1,6 +1,10 @@
 """The `single_turn` and `tool` agents."""
 
+from typing import Any
+
 from groupmesh.agents import AgentLoop, Episode
+from groupmesh.agents.episode import Kit
+from groupmesh.messages import Messages
 
 
 class SingleTurn(AgentLoop):
@@ -11,11 +15,15 @@ class SingleTurn(AgentLoop):
 class ToolAgent(AgentLoop):
     """Runs the model's calls and shows it the results, until it replies without any."""
 
+    @staticmethod
+    def opening(kit: Kit, prompt: Messages) -> tuple[Messages, list[Any]]:
+        examples = [message.model_dump() for message in kit.config.tool_calls.examples]
+        start = int(prompt[0]["role"] == "system")
+        return [*prompt[:start], *examples, *prompt[start:]], kit.toolbox.schemas
+
     async def run(self, episode: Episode) -> None:
-        examples = [m.model_dump() for m in episode._kit.config.tool_calls.examples]
-        start = int(episode.messages[0]["role"] == "system")
-        episode.messages[start:start] = examples
-        episode._examples = len(examples)
+        episode.messages = self.opening(episode._kit, episode.messages)[0]
+        episode._examples = len(episode._kit.config.tool_calls.examples)
         async with episode.tools() as tools:
             while True:
                 reply = await episode.chat(tools=tools.schemas)

@@ -15,9 +15,14 @@ from groupmesh.text_files import read_text
 from groupmesh.user_code import import_file, import_target
 from groupmesh.verl.agents import AgentLoopBase, VerlAgent
 from groupmesh_services.agent_loop.built_in import SingleTurn, ToolAgent
+from groupmesh_services.agent_loop.plan_execute.agent import PlanExecute
 
 Factory = Callable[[], AgentLoop]
-_BUILT_IN: dict[str, type] = {"single_turn": SingleTurn, "tool": ToolAgent}
+_BUILT_IN: dict[str, type] = {
+    "single_turn": SingleTurn,
+    "tool": ToolAgent,
+    "plan_execute": PlanExecute,
+}
 _VERL_NAMES = {"single_turn_agent": "single_turn", "tool_agent": "tool"}
 _VERL_CLASSES = {"SingleTurnAgentLoop": "single_turn", "ToolAgentLoop": "tool"}
 _prepared: set[type] = set()
@@ -36,7 +41,9 @@ async def load_agents(config: Config) -> dict[str, Factory]:
         name: (cls, {}) for name, cls in classes.items()
     } | listed
     usable = {
-        name: entry for name, entry in known.items() if config.tools or entry[0] is not ToolAgent
+        name: entry
+        for name, entry in known.items()
+        if config.tools or entry[0] not in (ToolAgent, PlanExecute)
     }
     if (name := config.rollout.agent or "") not in usable:
         problem = "needs `tools`" if name in known else f"is unknown. {suggest(name, usable)}"

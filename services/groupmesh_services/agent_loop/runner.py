@@ -28,6 +28,7 @@ from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
 from groupmesh_services.agent_loop.built_in import ToolAgent
 from groupmesh_services.agent_loop.catalogue import Factory, load_agents
+from groupmesh_services.agent_loop.plan_execute.agent import PlanExecute
 from groupmesh_services.agent_loop.text_speaker import TextSpeaker
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,11 @@ class Runner:
             chat = await asyncio.to_thread(ChatFormat, folder, config.chat_template)
             context = model_limits(folder).context
         agents = await load_agents(config)
-        dialect = Dialect.of(chat, config.tool_calls) if config.tools else Dialect()
+        # plan_execute writes its own prompts, so the template need not know tools.
+        calls = config.tool_calls
+        if config.rollout.agent == "plan_execute":
+            calls = calls.model_copy(update={"prompted": True})
+        dialect = Dialect.of(chat, calls) if config.tools else Dialect()
         if config.tools:
             log.info(
                 "tool calls are %s, %s", dialect.format, "native" if dialect.native else "prompted"
@@ -85,13 +90,13 @@ class Runner:
 
     def added_tokens(self) -> dict[str, int]:
         """What each agent is known to add to a prompt."""
-        kit, tools = self.kit, 0
-        if kit.chat and kit.config.tools:
-            bare = [{"role": "user", "content": "?"}]
-            examples = [message.model_dump() for message in kit.config.tool_calls.examples]
-            whole = kit.dialect.spell_out([*examples, *bare], kit.toolbox.schemas)
-            tools = len(kit.chat.encode(*whole)) - len(kit.chat.encode(bare))
-        return {name: tools * isinstance(make(), ToolAgent) for name, make in self.agents.items()}
+        kit, bare = self.kit, [{"role": "user", "content": "?"}]
+        added = dict.fromkeys(self.agents, 0)
+        for name, make in self.agents.items():
+            if kit.chat and isinstance(agent := make(), ToolAgent | PlanExecute):
+                whole = kit.dialect.spell_out(*agent.opening(kit, bare))
+                added[name] = len(kit.chat.encode(*whole)) - len(kit.chat.encode(bare))
+        return added
 
     async def run(
         self, task: Task, seed: int, on_event: Callable[[Event], object] | None = None

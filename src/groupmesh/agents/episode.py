@@ -25,7 +25,7 @@ from groupmesh.v1.events_pb2 import TOOL_OUTCOME_OK, Event, ToolOutcome, ToolUse
 __all__ = ["Episode", "Kit", "Reply", "Tools"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kit:
     """What all episodes under one config share."""
 
@@ -169,7 +169,8 @@ class Episode:
             trajectory.info_json = json.dumps(self.info, default=str)
         if self._last and (trajectory.turns > 1 or trajectory.events):
             asked, reply = self._last
-            start = len(self._prompt.messages) + self._examples
+            is_own = asked[: len(self.messages)] == self.messages[: len(asked)]
+            start = len(self._prompt.messages) + self._examples if is_own else len(asked)
             trajectory.messages.extend(to_messages([*asked[start:], reply.message]))
         thread = self._record.latest if self._record else None
         if self._kit.chat and thread and thread.sequence and len(thread.sequence.segments) > 2:

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from groupmesh.config.algorithm import Algorithm
 from groupmesh.config.engine import Engine
+from groupmesh.config.plan_execute import PlanExecute
 from groupmesh.config.rewards import RewardSettings
 from groupmesh.config.section import (
     Count,
@@ -204,6 +205,7 @@ class Config(RewardSettings):
     tools: Annotated[list[ToolEntry], BeforeValidator(as_entries)] = Field(default_factory=list)
     """What agents may call: a name or a list of entries."""
     tool_calls: ToolCalls = ToolCalls()
+    plan_execute: PlanExecute = PlanExecute()
     algorithm: Algorithm = Algorithm()
     trainer: Trainer = Field(default_factory=Trainer)
     eval: Eval = Eval()
@@ -213,8 +215,9 @@ class Config(RewardSettings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         rollout, trainer = self.rollout, self.trainer
-        if self.tool_calls != ToolCalls() and not self.tools:
-            raise KeyProblem("tool_calls", "would be ignored, because there are no `tools`")
+        for key, unset in (("tool_calls", ToolCalls()), ("plan_execute", PlanExecute())):
+            if getattr(self, key) != unset and not self.tools:
+                raise KeyProblem(key, "would be ignored, because there are no `tools`")
         for entry in self.tools:
             if entry.name == "python" and entry.options["seconds"] >= self.tool_calls.timeout:
                 raise KeyProblem("tool_calls.timeout", "must be above the `seconds` of 'python'")

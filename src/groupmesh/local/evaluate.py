@@ -24,7 +24,7 @@ def evaluate(config: Config) -> dict[str, Any]:
     with scratch_folder() as scratch, Mesh(scratch, scratch / "logs", queues=False) as mesh:
         rows = scratch / "eval.jsonl"
         copy_rows(config.data.eval, config, rows)
-        policy = _latest_policy(config)
+        policy = latest_policy(config)
         mesh.start_reward(config)
         mesh.wait_for("reward")
         check_model(config, {rows: config.data.eval}, mesh)
@@ -42,7 +42,7 @@ def evaluate(config: Config) -> dict[str, Any]:
     return result
 
 
-def _latest_policy(config: Config) -> PolicyVersion:
+def latest_policy(config: Config) -> PolicyVersion:
     directory = RunDirectory(Path(config.output_dir))
     checkpoint = latest_checkpoint(directory.checkpoints)
     if checkpoint is None or config.engine.kind == "openai":

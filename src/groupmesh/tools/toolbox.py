@@ -84,6 +84,8 @@ class Toolbox:
         errors = self._validators[call.name].iter_errors(call.arguments)
         arguments = dict(call.arguments)
         for key in {error.path[0] for error in errors if error.path}:
+            if not isinstance(arguments[key], str):
+                continue
             text = arguments[key].strip()
             with suppress(ValueError):
                 arguments[key] = strict_json(_PYTHON_CONSTANTS.get(text, text))

@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from groupmesh.v1 import plans_pb2 as groupmesh_dot_v1_dot_plans__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19groupmesh/v1/events.proto\x12\x0cgroupmesh.v1\"N\n\x05\x45vent\x12\x12\n\nat_seconds\x18\x01 \x01(\x01\x12)\n\x08tool_use\x18\x02 \x01(\x0b\x32\x15.groupmesh.v1.ToolUseH\x00\x42\x06\n\x04kind\"\x94\x02\n\x07ToolUse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x02 \x01(\t\x12*\n\x07outcome\x18\x03 \x01(\x0e\x32\x19.groupmesh.v1.ToolOutcome\x12\x0e\n\x06output\x18\x04 \x01(\t\x12\x11\n\ttruncated\x18\x05 \x01(\x08\x12\x0f\n\x07seconds\x18\x06 \x01(\x01\x12\x13\n\x06reward\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x33\n\x07metrics\x18\x08 \x03(\x0b\x32\".groupmesh.v1.ToolUse.MetricsEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07_reward*\xe9\x01\n\x0bToolOutcome\x12\x1c\n\x18TOOL_OUTCOME_UNSPECIFIED\x10\x00\x12\x13\n\x0fTOOL_OUTCOME_OK\x10\x01\x12\x1a\n\x16TOOL_OUTCOME_MALFORMED\x10\x02\x12\x1d\n\x19TOOL_OUTCOME_UNKNOWN_TOOL\x10\x03\x12\x1e\n\x1aTOOL_OUTCOME_BAD_ARGUMENTS\x10\x04\x12\x19\n\x15TOOL_OUTCOME_TOO_MANY\x10\x05\x12\x17\n\x13TOOL_OUTCOME_FAILED\x10\x06\x12\x18\n\x14TOOL_OUTCOME_TIMEOUT\x10\x07\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19groupmesh/v1/events.proto\x12\x0cgroupmesh.v1\x1a\x18groupmesh/v1/plans.proto\"\xbf\x03\n\x05\x45vent\x12\x12\n\nat_seconds\x18\x01 \x01(\x01\x12)\n\x08tool_use\x18\x02 \x01(\x0b\x32\x15.groupmesh.v1.ToolUseH\x00\x12+\n\tplan_made\x18\x03 \x01(\x0b\x32\x16.groupmesh.v1.PlanMadeH\x00\x12\x33\n\rplan_rejected\x18\x04 \x01(\x0b\x32\x1a.groupmesh.v1.PlanRejectedH\x00\x12\x35\n\x0estep_attempted\x18\x05 \x01(\x0b\x32\x1b.groupmesh.v1.StepAttemptedH\x00\x12\x35\n\x0estep_reflected\x18\x06 \x01(\x0b\x32\x1b.groupmesh.v1.StepReflectedH\x00\x12\x37\n\x0fround_evaluated\x18\x07 \x01(\x0b\x32\x1c.groupmesh.v1.RoundEvaluatedH\x00\x12\x37\n\x0fround_reflected\x18\x08 \x01(\x0b\x32\x1c.groupmesh.v1.RoundReflectedH\x00\x12-\n\ntask_ended\x18\t \x01(\x0b\x32\x17.groupmesh.v1.TaskEndedH\x00\x42\x06\n\x04kind\"\x94\x02\n\x07ToolUse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x02 \x01(\t\x12*\n\x07outcome\x18\x03 \x01(\x0e\x32\x19.groupmesh.v1.ToolOutcome\x12\x0e\n\x06output\x18\x04 \x01(\t\x12\x11\n\ttruncated\x18\x05 \x01(\x08\x12\x0f\n\x07seconds\x18\x06 \x01(\x01\x12\x13\n\x06reward\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x33\n\x07metrics\x18\x08 \x03(\x0b\x32\".groupmesh.v1.ToolUse.MetricsEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07_reward*\xe9\x01\n\x0bToolOutcome\x12\x1c\n\x18TOOL_OUTCOME_UNSPECIFIED\x10\x00\x12\x13\n\x0fTOOL_OUTCOME_OK\x10\x01\x12\x1a\n\x16TOOL_OUTCOME_MALFORMED\x10\x02\x12\x1d\n\x19TOOL_OUTCOME_UNKNOWN_TOOL\x10\x03\x12\x1e\n\x1aTOOL_OUTCOME_BAD_ARGUMENTS\x10\x04\x12\x19\n\x15TOOL_OUTCOME_TOO_MANY\x10\x05\x12\x17\n\x13TOOL_OUTCOME_FAILED\x10\x06\x12\x18\n\x14TOOL_OUTCOME_TIMEOUT\x10\x07\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,12 +34,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TOOLUSE_METRICSENTRY']._loaded_options = None
   _globals['_TOOLUSE_METRICSENTRY']._serialized_options = b'8\001'
-  _globals['_TOOLOUTCOME']._serialized_start=403
-  _globals['_TOOLOUTCOME']._serialized_end=636
-  _globals['_EVENT']._serialized_start=43
-  _globals['_EVENT']._serialized_end=121
-  _globals['_TOOLUSE']._serialized_start=124
-  _globals['_TOOLUSE']._serialized_end=400
-  _globals['_TOOLUSE_METRICSENTRY']._serialized_start=343
-  _globals['_TOOLUSE_METRICSENTRY']._serialized_end=389
+  _globals['_TOOLOUTCOME']._serialized_start=799
+  _globals['_TOOLOUTCOME']._serialized_end=1032
+  _globals['_EVENT']._serialized_start=70
+  _globals['_EVENT']._serialized_end=517
+  _globals['_TOOLUSE']._serialized_start=520
+  _globals['_TOOLUSE']._serialized_end=796
+  _globals['_TOOLUSE_METRICSENTRY']._serialized_start=739
+  _globals['_TOOLUSE_METRICSENTRY']._serialized_end=785
 # @@protoc_insertion_point(module_scope)

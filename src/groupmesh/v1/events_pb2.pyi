@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import groupmesh.v1.plans_pb2
 import sys
 import typing
 
@@ -71,21 +72,63 @@ class Event(google.protobuf.message.Message):
 
     AT_SECONDS_FIELD_NUMBER: builtins.int
     TOOL_USE_FIELD_NUMBER: builtins.int
+    PLAN_MADE_FIELD_NUMBER: builtins.int
+    PLAN_REJECTED_FIELD_NUMBER: builtins.int
+    STEP_ATTEMPTED_FIELD_NUMBER: builtins.int
+    STEP_REFLECTED_FIELD_NUMBER: builtins.int
+    ROUND_EVALUATED_FIELD_NUMBER: builtins.int
+    ROUND_REFLECTED_FIELD_NUMBER: builtins.int
+    TASK_ENDED_FIELD_NUMBER: builtins.int
     at_seconds: builtins.float
     """Since the episode began."""
     @property
     def tool_use(self) -> global___ToolUse:
         """A tool was called, or the model tried to call one."""
 
+    @property
+    def plan_made(self) -> groupmesh.v1.plans_pb2.PlanMade:
+        """The rest are the plan_execute agent's. A plan was accepted."""
+
+    @property
+    def plan_rejected(self) -> groupmesh.v1.plans_pb2.PlanRejected:
+        """A plan went back to the model."""
+
+    @property
+    def step_attempted(self) -> groupmesh.v1.plans_pb2.StepAttempted:
+        """A step's tool was called."""
+
+    @property
+    def step_reflected(self) -> groupmesh.v1.plans_pb2.StepReflected:
+        """A failed attempt was reflected on."""
+
+    @property
+    def round_evaluated(self) -> groupmesh.v1.plans_pb2.RoundEvaluated:
+        """All of a plan's steps succeeded, and the result was scored."""
+
+    @property
+    def round_reflected(self) -> groupmesh.v1.plans_pb2.RoundReflected:
+        """A round that fell short was reflected on."""
+
+    @property
+    def task_ended(self) -> groupmesh.v1.plans_pb2.TaskEnded:
+        """The task is over."""
+
     def __init__(
         self,
         *,
         at_seconds: builtins.float = ...,
         tool_use: global___ToolUse | None = ...,
+        plan_made: groupmesh.v1.plans_pb2.PlanMade | None = ...,
+        plan_rejected: groupmesh.v1.plans_pb2.PlanRejected | None = ...,
+        step_attempted: groupmesh.v1.plans_pb2.StepAttempted | None = ...,
+        step_reflected: groupmesh.v1.plans_pb2.StepReflected | None = ...,
+        round_evaluated: groupmesh.v1.plans_pb2.RoundEvaluated | None = ...,
+        round_reflected: groupmesh.v1.plans_pb2.RoundReflected | None = ...,
+        task_ended: groupmesh.v1.plans_pb2.TaskEnded | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["kind", b"kind", "tool_use", b"tool_use"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["at_seconds", b"at_seconds", "kind", b"kind", "tool_use", b"tool_use"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["tool_use"] | None: ...
+    def HasField(self, field_name: typing.Literal["kind", b"kind", "plan_made", b"plan_made", "plan_rejected", b"plan_rejected", "round_evaluated", b"round_evaluated", "round_reflected", b"round_reflected", "step_attempted", b"step_attempted", "step_reflected", b"step_reflected", "task_ended", b"task_ended", "tool_use", b"tool_use"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["at_seconds", b"at_seconds", "kind", b"kind", "plan_made", b"plan_made", "plan_rejected", b"plan_rejected", "round_evaluated", b"round_evaluated", "round_reflected", b"round_reflected", "step_attempted", b"step_attempted", "step_reflected", b"step_reflected", "task_ended", b"task_ended", "tool_use", b"tool_use"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["tool_use", "plan_made", "plan_rejected", "step_attempted", "step_reflected", "round_evaluated", "round_reflected", "task_ended"] | None: ...
 
 global___Event = Event
 

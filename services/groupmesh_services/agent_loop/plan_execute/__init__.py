@@ -1,0 +1,1 @@
+"""The agent that plans, executes and reflects. See docs/plan-execute.md."""

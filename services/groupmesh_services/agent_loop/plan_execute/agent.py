@@ -1,0 +1,107 @@
+"""The loop: plan, execute, and evaluate or replan, until the task ends."""
+
+import asyncio
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from groupmesh import rpc
+from groupmesh.agents import AgentLoop, Episode, OutOfBudget, Tools
+from groupmesh.agents.episode import Kit
+from groupmesh.json_text import first_json
+from groupmesh.messages import Messages
+from groupmesh.v1 import plans_pb2 as pb
+from groupmesh_services.agent_loop.plan_execute import prompts
+from groupmesh_services.agent_loop.plan_execute.execution import Execution
+from groupmesh_services.agent_loop.plan_execute.plans import read_plan
+from groupmesh_services.agent_loop.plan_execute.reflection import ReflectionCache
+from groupmesh_services.agent_loop.plan_execute.review import review
+from groupmesh_services.agent_loop.plan_execute.task import Over, Task, task_text
+
+# A kit belongs to one run's config, so its reflections are private to that run.
+_CACHES: WeakKeyDictionary[Kit, ReflectionCache] = WeakKeyDictionary()
+
+
+class PlanExecute(AgentLoop):
+    @staticmethod
+    def opening(kit: Kit, prompt: Messages) -> tuple[Messages, list[Any]]:
+        tools, examples = list(kit.toolbox.specs.values()), kit.config.plan_execute.examples
+        return prompts.plan(task_text(prompt), tools, examples).messages, []
+
+    async def run(self, episode: Episode) -> None:
+        task, episode.answer = Task(episode), ""
+        try:
+            async with episode.tools() as tools:
+                ended = await _within_budgets(task, tools)
+        except BaseException as error:
+            reason = rpc.reason_for(error) if isinstance(error, Exception) else "it was interrupted"
+            task.emit(
+                task_ended=(ended := pb.TaskEnded(outcome=pb.TASK_OUTCOME_ERROR, reason=reason))
+            )
+            await review(task, ended, ask_model=False)
+            raise
+        task.emit(task_ended=ended)
+        await review(task, ended, ask_model=True)
+
+
+async def _within_budgets(task: Task, tools: Tools) -> pb.TaskEnded:
+    try:
+        async with asyncio.timeout(task.settings.seconds):
+            for number in range(1, task.settings.rounds + 1):
+                await _execute(task, tools, number)
+                result = await _evaluate(task)
+                if not result.HasField("score") or result.score >= task.settings.pass_score:
+                    return pb.TaskEnded(outcome=pb.TASK_OUTCOME_COMPLETED)
+                if number < task.settings.rounds:
+                    lesson = await task.ask(prompts.learn(task.history(), result))
+                    task.emit(round_reflected=pb.RoundReflected(analysis=lesson.strip()))
+        reason = "no rounds left"
+    except Over as over:
+        return pb.TaskEnded(outcome=over.outcome, reason=str(over))
+    except OutOfBudget as error:
+        reason = str(error)
+    except TimeoutError:
+        reason = "no time left"
+    return pb.TaskEnded(outcome=pb.TASK_OUTCOME_OUT_OF_BUDGET, reason=reason)
+
+
+async def _execute(task: Task, tools: Tools, round_number: int) -> None:
+    """Returns once all steps of a plan have succeeded."""
+    cache = _CACHES.setdefault(task.kit, ReflectionCache(task.settings.cached_reflections))
+    while halt := await Execution(task, tools, await _plan(task, round_number), cache).run():
+        if halt.action == pb.STEP_ACTION_STOP:
+            raise Over(pb.TASK_OUTCOME_STOPPED, halt.overruled or halt.analysis)
+        if task.log.replans >= task.settings.replans:
+            raise Over(pb.TASK_OUTCOME_OUT_OF_BUDGET, "no replans left")
+
+
+async def _plan(task: Task, round_number: int) -> pb.PlanMade:
+    specs, settings, log = task.kit.toolbox.specs, task.settings, task.log
+    history, rejected = task.history() if log.steps else "", None
+    for _ in range(settings.plan_attempts):
+        text = await task.ask(
+            prompts.plan(task.text, list(specs.values()), settings.examples, history, rejected)
+        )
+        try:
+            plan = read_plan(text, specs, log.outputs, len(log.steps) + 1, settings.max_steps)
+        except ValueError as error:
+            task.emit(plan_rejected=(rejected := pb.PlanRejected(reason=str(error), text=text)))
+            continue
+        plan.round = round_number
+        task.emit(plan_made=plan)
+        return plan
+    raise Over(pb.TASK_OUTCOME_NO_PLAN, rejected.reason if rejected else "")
+
+
+async def _evaluate(task: Task) -> pb.RoundEvaluated:
+    """If the model gives no answer that can be read, the last step's output stands."""
+    task.episode.answer = list(task.log.outputs.values())[-1]
+    result = pb.RoundEvaluated(answer=task.episode.answer)
+    text = await task.ask(prompts.evaluate(task.history()))
+    try:
+        given = first_json(text)
+        result.answer = task.episode.answer = str(given["answer"])
+        result.score = min(1, max(0, float(given["score"])))
+    except (ValueError, TypeError, KeyError, OverflowError):
+        pass
+    task.emit(round_evaluated=result)
+    return result

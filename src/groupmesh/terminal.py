@@ -1,0 +1,17 @@
+"""Users' rows and models' output must not steer the terminal."""
+
+import json
+import re
+from typing import Any
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    return _CONTROLS.sub("\ufffd", text)
+
+
+def printable_json(value: Any) -> str:
+    """JSON itself escapes only the lower controls."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return _CONTROLS.sub(lambda control: f"\\u{ord(control[0]):04x}", text)

@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 DATA ?=
 
 .PHONY: demo test lint proto check-proto docs bench bench-learning check-install \
-  check-vllm check-plan-execute chaos
+  check-vllm check-plan-execute chaos check-clients check-deploy
 
 demo: .venv/.base
 	$(BIN)/groupmesh demo
@@ -24,6 +24,7 @@ proto: .venv-proto/.tools
 
 check-proto: .venv-proto/.tools
 	.venv-proto/bin/buf lint proto
+	scripts/check-proto-breaks
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && scripts/generate-stubs "$$fresh" \
 	  && diff -r -x __init__.py -x __pycache__ "$$fresh/groupmesh/v1" src/groupmesh/v1
 
@@ -36,6 +37,7 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.rewards
 	$(BIN)/python -m benchmarks.agents
 	$(BIN)/python -m benchmarks.reflections
+	$(BIN)/python -m benchmarks.capture
 	$(BIN)/python -m benchmarks.routing
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.coordinator
@@ -57,6 +59,19 @@ check-plan-execute: .venv/.dev
 chaos: .venv/.dev
 	$(BIN)/pytest --verbose -m "" tests/chaos/test_elastic.py
 	$(BIN)/python -m tests.chaos
+
+check-clients: .venv/.dev .venv-clients/.installed
+	$(BIN)/pytest --verbose -m long tests/clients
+
+check-deploy: .venv/.dev
+	scripts/install-deploy-tools .venv-deploy
+	PATH=$$PATH:$(CURDIR)/.venv-deploy/bin $(BIN)/pytest --verbose -m long tests/deploy
+
+.venv-clients/.installed:
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install --quiet langchain langchain-openai
+	npm install --silent --prefix .venv-clients openai
+	touch $@
 
 .venv-vllm/.installed: scripts/install-vllm
 	PYTHON=$(PYTHON) $< .venv-vllm

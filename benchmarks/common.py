@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from groupmesh.demo import write_task
+from groupmesh import demo
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = demo.MODEL
 GROUPMESH = [sys.executable, "-m", "groupmesh"]
 
 
@@ -50,7 +50,7 @@ def add_data_argument(parser: argparse.ArgumentParser) -> None:
 def arithmetic_config(folder: Path, data: Path | None) -> Path:
     """4 prompts, 8 samples, 24 tokens, LoRA of rank 16."""
     if data is None:
-        write_task(data := folder)
+        demo.write_task(data := folder)
     config = {
         "model": MODEL,
         "output_dir": "run",

@@ -14,8 +14,8 @@ from redis.asyncio import Redis
 
 from groupmesh import rpc
 from groupmesh.config import Config
+from groupmesh.data.copying import copy_rows
 from groupmesh.local.mesh import Mesh, scratch_folder
-from groupmesh.local.preflight import copy_rows
 from groupmesh.runs.directory import RunDescription, RunDirectory
 from groupmesh.v1 import runs_pb2, training_pb2, work_pb2
 from groupmesh.v1.runs_pb2_grpc import RunServiceStub

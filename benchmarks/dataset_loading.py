@@ -6,9 +6,10 @@ from pathlib import Path
 
 from benchmarks.common import MODEL, measure
 from groupmesh.config import Config
+from groupmesh.data.copying import copy_rows
 from groupmesh.data.snapshot import IndexedSnapshot
 from groupmesh.local.mesh import scratch_folder
-from groupmesh.local.preflight import check_model, copy_rows
+from groupmesh.local.preflight import check_model
 
 PEER = "import datasets, sys; datasets.Dataset.from_json(sys.argv[1], cache_dir=sys.argv[2])"
 

@@ -1,4 +1,4 @@
-"""One gateway process with tracing on, in front of an instant engine, beside vllm-router.
+"""One gateway process with tracing and a token, in front of an instant engine, beside vllm-router.
 
 Client, proxy and engine share the machine, so rates are for each second of the proxy's own CPU.
 """
@@ -26,7 +26,7 @@ from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer, GenerationServiceStub
 from groupmesh.v1.types_pb2 import FINISH_REASON_STOP
 from groupmesh_services.gateway.router import Router
-from tests.support.collectors import collector
+from tests.support.collectors import Collector, collector
 
 REQUESTS, STREAMS, TARGET = 10_000, 5000, 1500
 PROMPT, ANSWER = list(range(1000, 1512)), list(range(1000, 1128))
@@ -73,15 +73,19 @@ async def started(
     return process
 
 
-async def ours(supervisor: Supervisor, address: str) -> float:
+async def ours(supervisor: Supervisor, address: str, spans: Collector) -> float:
     async with (
         served(Instant) as engine,
-        collector(keep=False) as spans,
-        rpc.connect(address) as channel,
+        rpc.connect(address, "secret") as channel,
     ):
         command = "groupmesh_services.gateway", f"--listen={address}", f"--engines={engine}"
         gateway = await started(
-            supervisor, "gateway", address, *command, OTEL_EXPORTER_OTLP_ENDPOINT=spans.url
+            supervisor,
+            "gateway",
+            address,
+            *command,
+            OTEL_EXPORTER_OTLP_ENDPOINT=spans.url,
+            GROUPMESH_TOKEN="secret",
         )
         stub, request = (
             GenerationServiceStub(channel),
@@ -156,7 +160,8 @@ def sessions() -> float:
 async def main(folder: Path) -> None:
     supervisor, ports = Supervisor(folder), Ports()
     try:
-        per_core = await ours(supervisor, ports.reserve())
+        with collector(keep=False) as spans:
+            per_core = await ours(supervisor, ports.reserve(), spans)
         await peer(supervisor, ports)
     finally:
         supervisor.stop_all()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from groupmesh.config import algorithm, engine, plan_execute, rewards, schema, tools
+from groupmesh.config import algorithm, engine, external, plan_execute, rewards, schema, tools
 
 INTRODUCTION = """\
 # Config
@@ -32,6 +32,7 @@ SECTIONS = {
     "An entry of `tools`": tools.ToolEntry,
     **{f"`options` of the tool `{name}`": options for name, options in tools.BUILT_IN.items()},
     "`tool_calls`": tools.ToolCalls,
+    "`external`": external.External,
     "`plan_execute`": plan_execute.PlanExecute,
     "`scoring`": rewards.Scoring,
     "A term of `reward`": rewards.RewardTerm,

@@ -1,4 +1,6 @@
 import functools
+import json
+import shutil
 
 import pytest
 import torch
@@ -21,6 +23,15 @@ def tiny(tmp_path_factory):
     def folder(architecture="llama"):
         return make_model(tmp_path_factory.mktemp(architecture), architecture)
 
+    return folder
+
+
+@pytest.fixture(scope="session")
+def roomy(tiny, tmp_path_factory):
+    """A byte tokenizer needs a long context for a few tools."""
+    folder = shutil.copytree(tiny(), tmp_path_factory.mktemp("roomy") / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 10_000}))
     return folder
 
 
@@ -51,8 +62,8 @@ async def serve():
     """Starts a real gRPC server for the servicers, and gives its address and a channel."""
     started = []
 
-    async def start(*servicers):
-        server, port = await start_server("127.0.0.1:0", *servicers)
+    async def start(*servicers, guard=None):
+        server, port = await start_server("127.0.0.1:0", *servicers, guard=guard)
         address = f"127.0.0.1:{port}"
         started.append((server, rpc.connect(address)))
         return address, started[-1][1]

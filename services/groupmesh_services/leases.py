@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import grpc
+from prometheus_client import Counter
 
-from groupmesh import rpc
+from groupmesh import rpc, tracing
 from groupmesh.v1 import work_pb2 as work
 from groupmesh.v1.work_pb2_grpc import WorkServiceStub
 
 log = logging.getLogger(__name__)
 _WAIT_SECONDS = 5
+_GROUPS = Counter("groupmesh_groups", "That a worker has ended", ["team", "stage", "outcome"])
 Fill = Callable[[work.ClaimGroupsResponse], Awaitable[None]]
 
 
@@ -83,14 +85,17 @@ class LeaseWorker:
             job.cancel()
 
     async def _complete(self, claim: work.ClaimGroupsResponse) -> None:
-        lease = claim.lease
+        lease, stage = claim.lease, work.Stage.Name(self.stage).removeprefix("STAGE_").lower()
+        tracing.current_traceparent.set(claim.group.traceparent)
         try:
             await self.fill(claim)
             submission = work.SubmitGroupRequest(lease=lease, group=claim.group)
             await rpc.call(self.stub.SubmitGroup, submission)
             log.debug("slot %d of %s is accepted", lease.slot, lease.run)
+            _GROUPS.labels(self.team, stage, "accepted").inc()
         except Exception as error:
             reason = rpc.reason_for(error)
+            _GROUPS.labels(self.team, stage, "failed").inc()
             log.warning("slot %d of %s failed: %s", lease.slot, lease.run, reason)
             await rpc.call(
                 self.stub.ReleaseLease, work.ReleaseLeaseRequest(lease=lease, error=reason)

@@ -2,22 +2,26 @@
 
 import argparse
 import asyncio
+import ipaddress
 import logging
 import signal
 import sys
 from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import grpc
+from aiohttp import web
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from groupmesh import heartbeat
-from groupmesh.errors import GroupmeshError
+from groupmesh import credentials, heartbeat
+from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.rpc import MESSAGE_OPTIONS
+from groupmesh_services.access import Guard
+from groupmesh_services.http_routes import serving_http
 
 log = logging.getLogger(__name__)
-Context = grpc.aio.ServicerContext[Any, Any]
 DRAIN_SECONDS = 10
 _PINGS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),
@@ -29,7 +33,11 @@ _BURSTS = [(f"grpc.server.max_pending_requests{kind}", 2**17) for kind in ("", "
 
 def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--listen", default="127.0.0.1:0", help="host:port to serve on")
+    parser.add_argument("--listen", default="127.0.0.1:0", help="host:port to serve gRPC on")
+    parser.add_argument("--http", help="host:port to serve /healthz and /metrics on")
+    parser.add_argument(
+        "--allow-anyone", action="store_true", help="serve beyond loopback with no token"
+    )
     return parser
 
 
@@ -40,10 +48,21 @@ def _register(server: grpc.aio.Server, servicer: object) -> Iterator[str]:
         yield f"groupmesh.v1.{base.__name__.removesuffix('Servicer')}"
 
 
-async def start_server(address: str, *servicers: object) -> tuple[grpc.aio.Server, int]:
+def _is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+async def start_server(
+    address: str, *servicers: object, guard: Guard | None = None
+) -> tuple[grpc.aio.Server, int]:
     # By default two gRPC servers can bind one port, and then share its traffic.
     server = grpc.aio.server(
-        options=[*MESSAGE_OPTIONS, *_BURSTS, *_PINGS, ("grpc.so_reuseport", 0)]
+        interceptors=[guard] if guard else None,
+        options=[*MESSAGE_OPTIONS, *_BURSTS, *_PINGS, ("grpc.so_reuseport", 0)],
     )
     names = [name for servicer in servicers for name in _register(server, servicer)]
     checker = health.aio.HealthServicer()
@@ -52,7 +71,8 @@ async def start_server(address: str, *servicers: object) -> tuple[grpc.aio.Serve
         await checker.set(name, health_pb2.HealthCheckResponse.SERVING)
     reflection.enable_server_reflection([*names, health.SERVICE_NAME], server)
     try:
-        port = server.add_insecure_port(address)
+        tls = credentials.for_server()
+        port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
     except RuntimeError:
         raise GroupmeshError(f"cannot listen on {address}") from None
     await server.start()
@@ -67,18 +87,33 @@ async def _beat() -> None:
 
 
 async def serve(
-    address: str, servicers: Sequence[object], *background: Coroutine[Any, Any, None]
+    arguments: argparse.Namespace,
+    guard: Guard,
+    app: web.Application,
+    servicers: Sequence[object],
+    *background: Coroutine[Any, Any, None],
 ) -> None:
     """Serves until SIGTERM or SIGINT, or until a background job fails."""
+    is_open = not credentials.own_token()
+    for address in filter(None, (arguments.listen, arguments.http)):
+        if is_open and not _is_loopback(address) and not arguments.allow_anyone:
+            for unstarted in background:
+                unstarted.close()
+            raise UserError(
+                f"anyone could use {address}. Set GROUPMESH_TOKEN, or pass --allow-anyone"
+            )
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    server, port = await start_server(address, *servicers)
-    log.info("listening on %s:%d", address.rpartition(":")[0], port)
-    jobs = [asyncio.create_task(job) for job in (stop.wait(), _beat(), *background)]
-    done, running = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
-    for job in running:
-        job.cancel()
-    await asyncio.gather(server.stop(DRAIN_SECONDS), *running, return_exceptions=True)
+    async with serving_http(arguments.http, app) if arguments.http else nullcontext():
+        server, port = await start_server(
+            arguments.listen, *servicers, guard=None if is_open else guard
+        )
+        log.info("listening on %s:%d", arguments.listen.rpartition(":")[0], port)
+        jobs = [asyncio.create_task(job) for job in (stop.wait(), _beat(), *background)]
+        done, running = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
+        for job in running:
+            job.cancel()
+        await asyncio.gather(server.stop(DRAIN_SECONDS), *running, return_exceptions=True)
     for job in done:
         job.result()

@@ -2,11 +2,13 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
 
 import grpc
 
 from groupmesh.errors import UserError
-from groupmesh_services.serving import Context
+
+Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Refusal(Exception):

@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import grpc
 
+from groupmesh import credentials
 from groupmesh.errors import describe
 
 T = TypeVar("T")
@@ -30,17 +32,67 @@ _CHANNEL_OPTIONS = [
 ]
 
 
-def connect(address: str, *, spread: bool = True) -> grpc.aio.Channel:
-    """Calls take turns among a name's addresses, or among IPv4 addresses joined by commas."""
+class _Signed:
+    """A channel whose calls carry a token. gRPC's own ways need TLS, or slow each call down."""
+
+    def __init__(self, channel: Any, token: str) -> None:
+        self._channel, self._metadata = channel, bearer(token)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._channel, name)
+        if not name.startswith(("unary_", "stream_")):
+            return found
+
+        def method(*arguments: Any, **options: Any) -> Any:
+            call = found(*arguments, **options)
+            return lambda *given, metadata=(), **more: call(
+                *given, metadata=(*metadata, *self._metadata), **more
+            )
+
+        return method
+
+    async def __aenter__(self) -> "_Signed":
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._channel.close()
+
+
+def bearer(token: str) -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {token}"),)
+
+
+def connect(address: str, token: str | None = None, *, spread: bool = True) -> grpc.aio.Channel:
+    """Calls take turns among a name's addresses, or among IPv4 addresses joined by commas.
+
+    They carry this process's token, unless another is given. An empty one sends none.
+    """
+    return cast(grpc.aio.Channel, _open(grpc.aio, address, token, spread))
+
+
+def connect_blocking(address: str, token: str | None = None) -> grpc.Channel:
+    return cast(grpc.Channel, _open(grpc, address, token, spread=True))
+
+
+def connect_outside(address: str) -> grpc.aio.Channel:
+    """To a server that is not part of the mesh, and so gets neither our token nor our TLS."""
+    return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+
+
+def _open(api: Any, address: str, token: str | None, spread: bool) -> Any:
     options = [
         *_CHANNEL_OPTIONS,
         ("grpc.lb_policy_name", "round_robin" if spread else "pick_first"),
     ]
-    return grpc.aio.insecure_channel(f"ipv4:{address}" if "," in address else address, options)
-
-
-def connect_blocking(address: str) -> grpc.Channel:
-    return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+    target = f"ipv4:{address}" if "," in address else address
+    if name := os.environ.get("GROUPMESH_TLS_NAME"):  # Pods are reached by their addresses.
+        options.append(("grpc.ssl_target_name_override", name))
+    tls = credentials.for_client()
+    channel = (
+        api.secure_channel(target, tls, options) if tls else api.insecure_channel(target, options)
+    )
+    token = credentials.own_token() if token is None else token
+    return _Signed(channel, token) if token else channel
 
 
 def is_outage(error: Any) -> bool:

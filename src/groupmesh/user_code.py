@@ -12,6 +12,25 @@ from typing import Any
 
 from groupmesh.errors import UserError, describe, suggest
 
+_folders: list[str] = []
+
+
+def _look_in(folder: Path) -> None:
+    """After all that is installed, which a user's math.py must not shadow. But before the folders
+    of earlier runs, whose modules of the same names are forgotten: they may be older versions."""
+    earlier = [known for known in _folders if known != str(folder)]
+    for name, module in list(sys.modules.items()):
+        top = name.partition(".")[0]
+        file = str(getattr(module, "__dict__", {}).get("__file__"))
+        is_theirs = any(
+            file.startswith((f"{known}/{top}/", f"{known}/{top}.py")) for known in earlier
+        )
+        if is_theirs and ((folder / top).is_dir() or (folder / f"{top}.py").is_file()):
+            del sys.modules[name]
+    sys.path[:] = [entry for entry in sys.path if entry not in _folders]
+    _folders[:] = [str(folder), *earlier] if str(folder) not in sys.path else earlier
+    sys.path += _folders
+
 
 @cache
 def import_file(path: Path) -> ModuleType:
@@ -20,8 +39,7 @@ def import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise UserError(f"{path}: no such Python file")
-    # Last, so that a user's math.py or data.py shadows nothing that is installed.
-    sys.path.append(str(path.parent))
+    _look_in(path.parent)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
@@ -37,7 +55,7 @@ def import_target(target: str, folder: Path) -> Any:
     if source.endswith(".py") or beside.is_file():
         module = import_file((folder / source if source.endswith(".py") else beside).absolute())
     else:
-        sys.path.append(str(folder))
+        _look_in(folder.absolute())
         try:
             module = importlib.import_module(source)
         except (Exception, SystemExit) as error:

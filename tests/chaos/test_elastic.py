@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from groupmesh.config import load_config
+from groupmesh.data.copying import copy_rows
 from groupmesh.local.mesh import Mesh
-from groupmesh.local.preflight import copy_rows
 from groupmesh.local.progress import TrainingProgress
 from groupmesh.local.train import follow_run
 from groupmesh.models.weights import read_weights

@@ -35,7 +35,7 @@ class Deaf(Engine):
         pass
     async def generate(self, request):
         token = self.token + request.seed % 40
-        yield GenerateResponse(token_ids=[token], logprobs=[-0.5], finish_reason="FINISH_REASON_STOP")
+        yield GenerateResponse(token_ids=[token], logprobs=[-0.5], finish_reason=1)
 """
 
 

@@ -1,6 +1,7 @@
 """An OTLP receiver."""
 
-from contextlib import asynccontextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
@@ -10,7 +11,7 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
     def __init__(self, keep):
         self._keep, self.count, self.spans = keep, 0, []
 
-    async def Export(self, request, context):
+    def Export(self, request, context):
         for batch in request.resource_spans:
             (service,) = (
                 a.value.string_value for a in batch.resource.attributes if a.key == "service.name"
@@ -21,13 +22,13 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
         return trace_service_pb2.ExportTraceServiceResponse()
 
 
-@asynccontextmanager
-async def collector(keep=True):
-    server, receiver = grpc.aio.server(), Collector(keep)
+@contextmanager
+def collector(keep=True):
+    server, receiver = grpc.server(ThreadPoolExecutor(1)), Collector(keep)
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(receiver, server)
     receiver.url = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    await server.start()
+    server.start()
     try:
         yield receiver
     finally:
-        await server.stop(None)
+        server.stop(None)

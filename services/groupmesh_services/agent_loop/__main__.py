@@ -8,12 +8,15 @@ from groupmesh import rpc
 from groupmesh.config import Config
 from groupmesh.entry import run_service
 from groupmesh.models.chat import keep_torch_out
+from groupmesh.v1.episodes_pb2_grpc import EndpointServiceStub
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
 from groupmesh.v1.work_pb2 import STAGE_SAMPLE
+from groupmesh_services.agent_loop.external.lobby import Lobby
 from groupmesh_services.agent_loop.runner import Runner
 from groupmesh_services.agent_loop.servicer import Rollouts
+from groupmesh_services.http_routes import application
 from groupmesh_services.leases import queue_jobs
-from groupmesh_services.run_cache import RunCache, add_worker_arguments
+from groupmesh_services.run_cache import RunCache, add_worker_arguments, worker_guard
 from groupmesh_services.serving import argument_parser, serve
 
 
@@ -28,19 +31,24 @@ async def main() -> None:
     if arguments.no_torch:
         keep_torch_out()
     # One replica for all calls, so that it sees a group's samples together.
-    gateway = GenerationServiceStub(rpc.connect(arguments.gateway, spread=False))
+    channel = rpc.connect(arguments.gateway, spread=False)
+    gateway = GenerationServiceStub(channel)
+    lobby = Lobby(EndpointServiceStub(channel), int(arguments.listen.rpartition(":")[2]))
     runners = RunCache(
-        lambda config: Runner.start(Config.model_validate_json(config), gateway),
+        lambda config: Runner.start(Config.model_validate_json(config), gateway, lobby),
         arguments.config,
         arguments.coordinator,
     )
     try:
         await runners.warm()
         if arguments.report:
-            arguments.report.write_text(json.dumps((await runners.for_run("")).added_tokens()))
+            arguments.report.write_text(json.dumps(runners.built()[0].added_tokens()))
         rollouts = Rollouts(runners)
         jobs = queue_jobs(arguments, STAGE_SAMPLE, rollouts.fill)
-        await serve(arguments.listen, [rollouts], *jobs)
+        guard = worker_guard(arguments)
+        await serve(
+            arguments, guard, application(guard), [rollouts, lobby], runners.keep_tidy(), *jobs
+        )
     finally:
         await asyncio.gather(*(runner.close() for runner in runners.built()))
 

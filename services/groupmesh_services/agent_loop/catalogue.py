@@ -1,8 +1,8 @@
 """The agents that a config can name: built in, registered in a file, or listed in YAML."""
 
 import inspect
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +28,16 @@ _VERL_CLASSES = {"SingleTurnAgentLoop": "single_turn", "ToolAgentLoop": "tool"}
 _prepared: set[type] = set()
 
 
-async def load_agents(config: Config) -> dict[str, Factory]:
+async def load_agents(config: Config, ready: Mapping[str, Factory]) -> dict[str, Factory]:
     listed: dict[str, tuple[type, dict[str, Any]]] = {}
+    registered: dict[str, type] = {}
     for path in map(Path, config.rollout.agents):
         if path.suffix == ".py":
-            import_file(path)
+            registered |= _registered_by(path)
         else:
             listed |= _read_list(path)
     classes = _BUILT_IN | {alias: _BUILT_IN[name] for alias, name in _VERL_NAMES.items()}
-    classes |= REGISTERED if config.rollout.agents else {}
+    classes |= registered
     known: dict[str, tuple[type, dict[str, Any]]] = {
         name: (cls, {}) for name, cls in classes.items()
     } | listed
@@ -45,10 +46,26 @@ async def load_agents(config: Config) -> dict[str, Factory]:
         for name, entry in known.items()
         if config.tools or entry[0] not in (ToolAgent, PlanExecute)
     }
-    if (name := config.rollout.agent or "") not in usable:
-        problem = "needs `tools`" if name in known else f"is unknown. {suggest(name, usable)}"
+    if (name := config.rollout.agent or "") not in {*usable, *ready}:
+        problem = (
+            "needs `tools`" if name in known else f"is unknown. {suggest(name, {*usable, *ready})}"
+        )
         raise UserError(f"rollout.agent: {name!r} {problem}")
-    return {name: await _factory(name, *entry) for name, entry in usable.items()}
+    return {**ready} | {name: await _factory(name, *entry) for name, entry in usable.items()}
+
+
+@cache
+def _registered_by(path: Path) -> dict[str, type]:
+    """Apart from other files, since two runs may use one name."""
+    REGISTERED.clear()
+    module = import_file(path)
+    # It may have been imported already, by a YAML list or as a file of tools.
+    named = {
+        vars(c)["_registered_as"]: c
+        for c in vars(module).values()
+        if inspect.isclass(c) and "_registered_as" in vars(c)
+    }
+    return named | REGISTERED
 
 
 def _read_list(path: Path) -> dict[str, tuple[type, dict[str, Any]]]:

@@ -6,6 +6,7 @@ import logging
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import grpc
 
@@ -28,10 +29,14 @@ from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
 from groupmesh_services.agent_loop.built_in import ToolAgent
 from groupmesh_services.agent_loop.catalogue import Factory, load_agents
+from groupmesh_services.agent_loop.external.agents import Command, External
+from groupmesh_services.agent_loop.external.lobby import Lobby
+from groupmesh_services.agent_loop.external.session import Abandoned
 from groupmesh_services.agent_loop.plan_execute.agent import PlanExecute
 from groupmesh_services.agent_loop.text_speaker import TextSpeaker
 
 log = logging.getLogger(__name__)
+_OFFERS = 3
 # Not the agent's doing, so the whole group is tried again.
 _FAULTS_OF_THE_MESH = (grpc.aio.AioRpcError, ChatServerError, OverlongPrompt)
 
@@ -56,7 +61,9 @@ class Runner:
     context_length: int | None = None
 
     @classmethod
-    async def start(cls, config: Config, gateway: GenerationServiceStub) -> "Runner":
+    async def start(
+        cls, config: Config, gateway: GenerationServiceStub, lobby: Lobby | None = None
+    ) -> "Runner":
         engine, chat, context = config.engine, None, None
         if engine.kind != "openai":
             folder = await asyncio.to_thread(
@@ -64,13 +71,21 @@ class Runner:
             )
             chat = await asyncio.to_thread(ChatFormat, folder, config.chat_template)
             context = model_limits(folder).context
-        agents = await load_agents(config)
+        outside: dict[str, Factory] = (
+            {"external": partial(External, lobby)} if lobby and chat else {}
+        )
+        if lobby and chat and config.external.command:
+            outside["command"] = partial(
+                Command, lobby, asyncio.Semaphore(config.external.parallel)
+            )
+        agents = await load_agents(config, outside)
         # plan_execute writes its own prompts, so the template need not know tools.
         calls = config.tool_calls
         if config.rollout.agent == "plan_execute":
             calls = calls.model_copy(update={"prompted": True})
-        dialect = Dialect.of(chat, calls) if config.tools else Dialect()
-        if config.tools:
+        may_call = config.tools or config.rollout.agent in outside
+        dialect = Dialect.of(chat, calls) if may_call else Dialect()
+        if may_call:
             log.info(
                 "tool calls are %s, %s", dialect.format, "native" if dialect.native else "prompted"
             )
@@ -101,6 +116,17 @@ class Runner:
     async def run(
         self, task: Task, seed: int, on_event: Callable[[Event], object] | None = None
     ) -> pb.Trajectory:
+        for _ in range(_OFFERS):
+            try:
+                return await self._attempt(task, seed, on_event)
+            except Abandoned as error:
+                log.warning("an episode of prompt %s was abandoned: %s", task.prompt.id, error)
+        reward = pb.Reward(error=f"it was claimed and abandoned {_OFFERS} times")
+        return pb.Trajectory(stop_reason=pb.FINISH_REASON_ERROR, reward=reward)
+
+    async def _attempt(
+        self, task: Task, seed: int, on_event: Callable[[Event], object] | None
+    ) -> pb.Trajectory:
         name = task.prompt.agent or self.kit.config.rollout.agent or ""
         if name not in self.agents:
             raise UserError(
@@ -116,12 +142,15 @@ class Runner:
                 episode._finish()
                 if not trajectory.turns:
                     raise UserError("the episode ended without a reply from the model")
-            except _FAULTS_OF_THE_MESH:
+            except (*_FAULTS_OF_THE_MESH, Abandoned):
                 raise
             except (Exception, SystemExit) as error:
                 log.warning("the agent %s raised", name, exc_info=not isinstance(error, UserError))
                 trajectory.stop_reason = pb.FINISH_REASON_ERROR
-                trajectory.reward.error = f"agent {name}: {locate(error, _file_of(agent))}"
+                reason = (
+                    str(error) if isinstance(error, UserError) else locate(error, _file_of(agent))
+                )
+                trajectory.reward.error = f"agent {name}: {reason}"
                 span.fail(trajectory.reward.error)
         return trajectory
 

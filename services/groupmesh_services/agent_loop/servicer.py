@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from contextlib import AsyncExitStack
 
 import grpc
 
@@ -13,8 +14,7 @@ from groupmesh.v1.rollout_pb2_grpc import RolloutServiceServicer
 from groupmesh.v1.work_pb2 import ClaimGroupsResponse
 from groupmesh_services.agent_loop.runner import Runner, Task
 from groupmesh_services.run_cache import RunCache
-from groupmesh_services.serving import Context
-from groupmesh_services.statuses import Refusal, as_status, require
+from groupmesh_services.statuses import Context, Refusal, as_status, require
 
 MAX_EPISODES = 4096
 
@@ -25,19 +25,20 @@ class Rollouts(RolloutServiceServicer):
 
     async def fill(self, claim: ClaimGroupsResponse) -> None:
         group, started = claim.group, time.monotonic()
-        runner = await self._runners.for_config(claim.config_json)
         size, name = len(group.seeds), secrets.token_hex(8)
         task = Task(group.prompt, group.sampling, claim.policy, size, group.traceparent, name)
-        group.trajectories.extend(await rpc.gather(runner.run(task, seed) for seed in group.seeds))
+        async with self._runners.using(claim.config_json) as runner:
+            group.trajectories.extend(await rpc.gather(runner.run(task, s) for s in group.seeds))
         group.sampling_seconds = time.monotonic() - started
 
     async def Rollout(self, request: RolloutRequest, context: Context) -> None:
-        async with as_status(context):
+        async with as_status(context), AsyncExitStack() as stack:
             size = len(request.seeds)
             require(1 <= size <= MAX_EPISODES, f"give 1 to {MAX_EPISODES} seeds")
             require(request.prompt.messages, "the prompt has no messages")
             require(request.sampling.max_tokens > 0, "sampling.max_tokens must be at least 1")
-            runner = await self._runners.for_run(request.run)
+            config = await self._runners.config_of(request.run)
+            runner = await stack.enter_async_context(self._runners.using(config))
             trace, name = rpc.incoming_traceparent(context), secrets.token_hex(8)
             task = Task(request.prompt, request.sampling, request.policy, size, trace, name)
             outbox: asyncio.Queue[RolloutResponse] = asyncio.Queue()

@@ -26,6 +26,7 @@ class TextSpeaker:
             temperature=self.sampling.temperature,
             top_p=self.sampling.top_p,
             max_tokens=min(most, question.max_tokens or most),
+            **({"stop": list(question.stop)} if question.stop else {}),
             seed=derive_seed(self.seed, question.turn) % 2**31,
         )
         text, parsed = completion.text, ParsedCalls([], "")

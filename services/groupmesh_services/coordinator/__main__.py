@@ -1,26 +1,42 @@
 """The coordinator. GROUPMESH_REDIS_URL names its Redis, which keeps the password out of `ps`."""
 
 import os
+from pathlib import Path
 
 from redis.asyncio import BlockingConnectionPool, Redis
 
+from groupmesh.credentials import own_token
 from groupmesh.entry import run_service
 from groupmesh.errors import UserError
+from groupmesh_services.access import Guard
+from groupmesh_services.coordinator.gauges import Gauges
 from groupmesh_services.coordinator.rendezvous import Rendezvous
 from groupmesh_services.coordinator.runs import Runs
 from groupmesh_services.coordinator.state import State
+from groupmesh_services.coordinator.teams import Teams
 from groupmesh_services.coordinator.training import Training
 from groupmesh_services.coordinator.work import Work
+from groupmesh_services.http_routes import application
 from groupmesh_services.serving import argument_parser, serve
 
 
 async def main() -> None:
-    arguments = argument_parser(__doc__).parse_args()
+    parser = argument_parser(__doc__)
+    parser.add_argument("--storage", type=Path, help="the folder of teams and their runs")
+    parser.add_argument(
+        "--models", nargs="+", default=[], help="the base models that runs may name"
+    )
+    arguments = parser.parse_args()
     if not (url := os.environ.get("GROUPMESH_REDIS_URL")):
         raise UserError("GROUPMESH_REDIS_URL is not set")
-    state = State(Redis.from_pool(BlockingConnectionPool.from_url(url, max_connections=64)))
-    servicers = [Runs(state), Work(state), Training(state), Rendezvous(state)]
-    await serve(arguments.listen, servicers, state.events.listen())
+    if arguments.storage:
+        arguments.storage.mkdir(parents=True, exist_ok=True)
+    redis = Redis.from_pool(BlockingConnectionPool.from_url(url, max_connections=64))
+    state = State(redis, arguments.storage, arguments.models)
+    guard = Guard(own_token(), state.registry.look_up)
+    servicers = [service(state) for service in (Runs, Work, Training, Rendezvous, Teams)]
+    jobs = [state.events.listen(), *([state.keep_restored()] if arguments.storage else [])]
+    await serve(arguments, guard, application(guard, Gauges(state).refresh), servicers, *jobs)
 
 
 run_service("coordinator", main)

@@ -1,33 +1,98 @@
 """RunService: what a client calls."""
 
+import asyncio
+import hashlib
 import secrets
+import tempfile
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from functools import partial
+from pathlib import Path
 
+from grpc import StatusCode
+
+from groupmesh import rpc, tracing
+from groupmesh.runs.storage import commit
 from groupmesh.v1 import runs_pb2 as pb
 from groupmesh.v1.runs_pb2_grpc import RunServiceServicer
+from groupmesh_services.access import caller
 from groupmesh_services.coordinator.events import MAX_WAIT_SECONDS
-from groupmesh_services.coordinator.state import State, check_run, handling, load_plan
-from groupmesh_services.serving import Context
+from groupmesh_services.coordinator.state import State, check_run, check_team, handling
+from groupmesh_services.statuses import Context, Refusal, require
+
+_ACTIVE = (pb.RUN_STATE_PENDING, pb.RUN_STATE_RUNNING)
+_PAGE, _SPEC_CHARACTERS = 100, 2**20
 
 
 class Runs(RunServiceServicer):
     def __init__(self, state: State) -> None:
-        self._state = state
+        self._state, self._store, self._storage = state, state.store, state.storage
+        self._submitting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def UploadFile(
+        self, requests: AsyncIterator[pb.UploadFileRequest], context: Context
+    ) -> pb.UploadFileResponse:
+        async with handling(context):
+            first = await anext(requests := aiter(requests), pb.UploadFileRequest())
+            path = self._storage.upload(check_team(first.parent), first.folder, first.name)
+            async with self._submitting[first.parent]:  # So that two cannot share the last room.
+                await self._require_room(first.parent, first.size)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+                    with (draft := Path(folder, "draft")).open("wb") as file:
+                        file.write(first.content)
+                        async for request in requests:
+                            require(
+                                file.tell() + len(request.content) <= first.size,
+                                "more came than `size`",
+                            )
+                            await asyncio.to_thread(file.write, request.content)
+                        require(file.tell() == first.size, "what came is not `size` bytes")
+                    await asyncio.to_thread(commit, draft, path)
+            return pb.UploadFileResponse(path=f"{first.folder}/{first.name}")
 
     async def CreateRun(
         self, request: pb.CreateRunRequest, context: Context
     ) -> pb.CreateRunResponse:
         async with handling(context):
-            name = check_run(f"{request.parent}/runs/{request.run_id}")
-            plan = await load_plan(request.directory)
+            require(len(request.request_id) <= 200, "request_id is too long")
+            require(len(request.config_json) <= _SPEC_CHARACTERS, "config_json is above 1 MiB")
             request_id = request.request_id or secrets.token_hex(16)
-            await self._state.store.create(name, request_id, request.directory, plan.config)
+            run_id = request.run_id or f"run-{hashlib.sha256(request_id.encode()).hexdigest()[:12]}"
+            name = check_run(f"{check_team(request.parent)}/runs/{run_id}")
+            with tracing.span(
+                "create run", rpc.incoming_traceparent(context), {"groupmesh.run": name}
+            ):
+                if request.directory:
+                    if not caller().is_admin:
+                        raise Refusal(
+                            StatusCode.PERMISSION_DENIED, "only an admin may name a directory"
+                        )
+                    await self._state.create(name, request_id, request.directory)
+                else:
+                    await asyncio.shield(self._submit(name, request, request_id))
             return pb.CreateRunResponse(run=await self._state.run(name))
 
     async def GetRun(self, request: pb.GetRunRequest, context: Context) -> pb.GetRunResponse:
         async with handling(context):
             return pb.GetRunResponse(run=await self._state.run(request.name))
+
+    async def ListRuns(self, request: pb.ListRunsRequest, context: Context) -> pb.ListRunsResponse:
+        async with handling(context):
+            require(request.page_size >= 0, "page_size is negative")
+            size = min(request.page_size or _PAGE, 10 * _PAGE)
+            names = await self._store.runs(check_team(request.parent), request.page_token, size + 1)
+            runs = [run for name in names[:size] if (run := await self._store.get(name))]
+            return pb.ListRunsResponse(
+                runs=runs, next_page_token=names[size - 1] if names[size:] else ""
+            )
+
+    async def CancelRun(
+        self, request: pb.CancelRunRequest, context: Context
+    ) -> pb.CancelRunResponse:
+        async with handling(context):
+            await self._state.finish(request.name, "", "cancelled")
+            return pb.CancelRunResponse(run=await self._state.run(request.name))
 
     async def WatchRun(
         self, request: pb.WatchRunRequest, context: Context
@@ -38,8 +103,30 @@ class Runs(RunServiceServicer):
 
         async with handling(context):
             last = pb.Run()
-            while last.state not in (pb.RUN_STATE_SUCCEEDED, pb.RUN_STATE_FAILED):
+            while not last.state or last.state in _ACTIVE:
                 look = partial(changed_from, last)
                 if run := await self._state.events.wait_for("run", look, MAX_WAIT_SECONDS):
                     last = run
                     yield pb.WatchRunResponse(run=run)
+
+    async def _submit(self, name: str, request: pb.CreateRunRequest, request_id: str) -> None:
+        team = self._state.registry.team(request.parent)
+        async with self._submitting[team.name]:
+            if await self._store.creation(name) == request_id.encode():
+                return
+            if (run := await self._store.get(name)) and run.state in _ACTIVE:
+                raise Refusal(StatusCode.ALREADY_EXISTS, f"{name} has not ended")
+            if len(await self._store.active_runs(team.name)) >= team.max_runs:
+                raise Refusal(
+                    StatusCode.RESOURCE_EXHAUSTED, f"the team has its {team.max_runs} runs"
+                )
+            await self._require_room(team.name, 0)
+            directory = await asyncio.to_thread(
+                self._storage.install, name, request.config_json, request_id
+            )
+            await self._state.create(name, request_id, str(directory.root))
+
+    async def _require_room(self, team: str, size: int) -> None:
+        limit = self._state.registry.team(team).max_bytes
+        if await asyncio.to_thread(self._storage.bytes_of, team) + max(size, 0) > limit:
+            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, f"the team may store {limit:,} bytes")

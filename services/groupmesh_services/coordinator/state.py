@@ -1,30 +1,35 @@
 """What the coordinator's three servicers share."""
 
 import asyncio
+import logging
 import re
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import get_args
 
 import grpc
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
 from groupmesh.runs.directory import RunDirectory
-from groupmesh.v1.runs_pb2 import Run
+from groupmesh.v1.runs_pb2 import Run, RunState
+from groupmesh_services.access import caller
 from groupmesh_services.coordinator.events import Events
 from groupmesh_services.coordinator.plan import RunPlan
-from groupmesh_services.coordinator.store import Store
-from groupmesh_services.serving import Context
-from groupmesh_services.statuses import Refusal, as_status, require
+from groupmesh_services.coordinator.registry import Registry
+from groupmesh_services.coordinator.storage import Storage
+from groupmesh_services.coordinator.store import Ending, Store
+from groupmesh_services.statuses import Context, Refusal, as_status, require
 
+log = logging.getLogger(__name__)
 _ID = "[a-z0-9][a-z0-9-]{0,62}"
 _CACHED_PLANS = 256
 
 
 def check_team(parent: str) -> str:
     require(re.fullmatch(f"teams/{_ID}", parent), f"{parent!r:.200} is not teams/{{team}}")
-    return parent
+    return caller().check(parent)
 
 
 def check_run(name: str) -> str:
@@ -32,7 +37,7 @@ def check_run(name: str) -> str:
         re.fullmatch(f"teams/{_ID}/runs/{_ID}", name),
         f"{name!r:.200} is not teams/{{team}}/runs/{{run}} in lower-case letters, digits and -",
     )
-    return name
+    return caller().check(name)
 
 
 @asynccontextmanager
@@ -45,7 +50,10 @@ async def handling(context: Context) -> AsyncIterator[None]:
 
 
 class State:
-    def __init__(self, redis: Redis) -> None:
+    def __init__(
+        self, redis: Redis, storage: Path | None = None, models: Sequence[str] = ()
+    ) -> None:
+        self.registry, self.storage = Registry(storage), Storage(storage, models)
         self.store = Store(redis)
         self.events = Events(redis)
         self._plans: dict[tuple[str, bytes | None], RunPlan] = {}
@@ -58,15 +66,61 @@ class State:
     async def plan(self, name: str) -> RunPlan:
         key = (name, await self.store.creation(check_run(name)))
         if key not in self._plans:
-            plan = await load_plan((await self.run(name)).directory)
+            plan = await self._load_plan((await self.run(name)).directory)
             if len(self._plans) >= _CACHED_PLANS:
                 del self._plans[next(iter(self._plans))]
             self._plans[key] = plan
         return self._plans[key]
 
+    async def create(self, name: str, request_id: str, directory: str) -> None:
+        await self.store.create(
+            name, request_id, directory, (await self._load_plan(directory)).config
+        )
 
-async def load_plan(directory: str) -> RunPlan:
-    try:
-        return await asyncio.to_thread(RunPlan.load, RunDirectory(Path(directory)))
-    except OSError as error:
-        raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, str(error)) from error
+    async def finish(
+        self,
+        name: str,
+        token: str,
+        state: Ending,
+        error: str = "",
+        user_error: bool = False,
+        reject: bool = False,
+    ) -> bool:
+        await self.run(name)
+        if not await self.store.finish(name, token, state, error, user_error, reject):
+            return False
+        ended = await self.run(name)
+        how = RunState.Name(ended.state).removeprefix("RUN_STATE_").lower()
+        if how in get_args(Ending):
+            self.storage.note_end(name, state=how, error=ended.error, user_error=ended.user_error)
+        return True
+
+    async def keep_restored(self) -> None:
+        """Rebuilds Redis from the runs' directories whenever it is found empty."""
+        while True:
+            with suppress(RedisError):
+                if not await self.store.is_restored():
+                    for name in self.storage.runs():
+                        await self._restore(name)
+                    await self.store.mark_restored()
+            await asyncio.sleep(1)
+
+    async def _restore(self, name: str) -> None:
+        try:
+            note = self.storage.note(name)
+            if await self.store.get(check_run(name)) is None:
+                await self.create(name, note["request_id"], str(self.storage.of(name)))
+                if "ending" in note:
+                    await self.store.finish(name, "", **note["ending"])
+        except RedisError:
+            raise
+        except Exception as error:  # One team's damaged run must not stop the others'.
+            log.warning("%s cannot be restored: %s", name, error)
+
+    async def _load_plan(self, directory: str) -> RunPlan:
+        try:
+            return await asyncio.to_thread(
+                RunPlan.load, self.storage.readable(RunDirectory(Path(directory)))
+            )
+        except OSError as error:
+            raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, str(error)) from error

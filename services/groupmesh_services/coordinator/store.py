@@ -17,6 +17,7 @@ from groupmesh.v1.work_pb2 import STAGE_SAMPLE, STAGE_SCORE, Lease, Stage
 
 FORMAT = 1
 ATTEMPTS = 3
+_RESTORED = "groupmesh:restored"
 QUEUES = {STAGE_SAMPLE: "sample", STAGE_SCORE: "score"}
 Destination = Literal["sample", "score", "scored"]
 Ending = Literal["succeeded", "failed", "cancelled"]
@@ -54,6 +55,7 @@ class Store:
         await self.get(run)  # Refuses a newer format.
         # The index comes first: an extra name in it is harmless, and a missing one is not.
         await self._redis.sadd(_active_key(run), run)
+        await self._redis.zadd(_team_key(run, "runs"), {run: 0})
         nodes = (
             secrets.token_hex(8),
             config.trainer.max_nodes,
@@ -65,6 +67,34 @@ class Store:
 
     async def active_runs(self, team: str) -> list[str]:
         return [name.decode() for name in await self._redis.smembers(_active_key(team))]
+
+    async def runs(self, team: str, after: str, count: int) -> list[str]:
+        found = await self._redis.zrange(
+            _team_key(team, "runs"), f"({after}", "+", bylex=True, offset=0, num=count
+        )
+        return [name.decode() for name in found]
+
+    async def queued(self, run: str) -> dict[str, list[int]]:
+        return {
+            name: list(map(int, await self._redis.zrange(_key(run, name), 0, -1)))
+            for name in QUEUES.values()
+        }
+
+    async def usage(self, team: str) -> dict[str, int]:
+        return {
+            k.decode(): int(n)
+            for k, n in (await self._redis.hgetall(_team_key(team, "usage"))).items()
+        }
+
+    async def add_usage(self, team: str, counts: Mapping[str, int]) -> None:
+        for key, count in counts.items():
+            await self._redis.hincrby(_team_key(team, "usage"), key, count)
+
+    async def is_restored(self) -> bool:
+        return bool(await self._redis.exists(_RESTORED))
+
+    async def mark_restored(self) -> None:
+        await self._redis.set(_RESTORED, FORMAT)
 
     async def get(self, run: str) -> Run | None:
         meta = await self._redis.hgetall(_key(run, "meta"))
@@ -81,6 +111,7 @@ class Store:
             metrics=json.loads(meta.get(b"metrics", "{}")),
             error=meta.get(b"error", ""),
             user_error=meta.get(b"user_error") == b"1",
+            policy=PolicyVersion.FromString(meta[b"policy"]) if b"policy" in meta else None,
         )
 
     async def creation(self, run: str) -> bytes | None:
@@ -183,5 +214,9 @@ def _key(run: str, name: str) -> str:
     return f"groupmesh:{{{run}}}:{name}"
 
 
+def _team_key(run_or_team: str, name: str) -> str:
+    return f"groupmesh:teams/{run_or_team.split('/')[1]}:{name}"
+
+
 def _active_key(run_or_team: str) -> str:
-    return f"groupmesh:teams/{run_or_team.split('/')[1]}:active"
+    return _team_key(run_or_team, "active")

@@ -7,8 +7,7 @@ import grpc
 from groupmesh.v1 import training_pb2 as pb
 from groupmesh.v1.training_pb2_grpc import TrainingServiceServicer
 from groupmesh_services.coordinator.state import State, check_run, check_team, handling
-from groupmesh_services.serving import Context
-from groupmesh_services.statuses import Refusal, require
+from groupmesh_services.statuses import Context, Refusal, require
 
 
 class Training(TrainingServiceServicer):
@@ -38,8 +37,8 @@ class Training(TrainingServiceServicer):
 
     async def Attach(self, request: pb.AttachRequest, context: Context) -> pb.AttachResponse:
         async with handling(context):
-            require(request.token, "token is required")
             await self._state.run(request.run)
+            require(request.token, "token is required")
             _require_current(await self._store.attach(request.run, request.token))
             return pb.AttachResponse()
 
@@ -72,9 +71,8 @@ class Training(TrainingServiceServicer):
         self, request: pb.FinishRunRequest, context: Context
     ) -> pb.FinishRunResponse:
         async with handling(context):
-            await self._state.run(request.run)
             _require_current(
-                await self._store.finish(
+                await self._state.finish(
                     request.run,
                     request.token,
                     "failed" if request.error else "succeeded",

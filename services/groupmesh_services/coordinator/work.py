@@ -11,8 +11,7 @@ from groupmesh.v1.types_pb2 import Group
 from groupmesh.v1.work_pb2_grpc import WorkServiceServicer
 from groupmesh_services.coordinator.state import State, check_run, check_team, handling
 from groupmesh_services.coordinator.store import QUEUES
-from groupmesh_services.serving import Context
-from groupmesh_services.statuses import Refusal, require
+from groupmesh_services.statuses import Context, Refusal, require
 
 # An outage can cost a lease too, so a slot is blamed only after many workers have vanished on it.
 MAX_EXPIRIES = 10

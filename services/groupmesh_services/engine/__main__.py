@@ -3,13 +3,17 @@
 from pathlib import Path
 
 from groupmesh.config import Config
+from groupmesh.config.loading import engine_config
+from groupmesh.credentials import own_token
 from groupmesh.engines import Engine
 from groupmesh.entry import run_service
 from groupmesh.errors import UserError, describe
 from groupmesh.hardware import engine_kind
 from groupmesh.models.files import locate_model, model_limits
 from groupmesh.user_code import import_target
+from groupmesh_services.access import Guard, asking
 from groupmesh_services.engine.servicer import EngineServicer
+from groupmesh_services.http_routes import application
 from groupmesh_services.serving import argument_parser, serve
 
 
@@ -36,16 +40,27 @@ def build(config: Config, folder: Path, index: int) -> Engine:
 
 async def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--config", type=Path, required=True, help="a JSON config, for its model")
+    parser.add_argument(
+        "settings", nargs="*", metavar="KEY=VALUE", help="model, dtype and engine.*"
+    )
+    parser.add_argument("--config", type=Path, help="a whole JSON config, in place of those")
     parser.add_argument("--index", type=int, default=0, help="which GPU, or which of engine.urls")
+    parser.add_argument(
+        "--storage", type=Path, help="the coordinator's, to keep teams' weights apart"
+    )
+    parser.add_argument("--coordinator", help="host:port, to check a monitor's token")
     arguments = parser.parse_args()
-    config = Config.model_validate_json(arguments.config.read_bytes())
+    if arguments.config:
+        config = Config.model_validate_json(arguments.config.read_bytes())
+    else:
+        config = engine_config(arguments.settings)
     folder = locate_model(config.model, config.model_revision, weights=not config.engine.urls)
     engine = build(config, folder, arguments.index)
     try:
         await engine.start()
-        servicer = EngineServicer(engine, config, model_limits(folder))
-        await serve(arguments.listen, [servicer], servicer.watch())
+        servicer = EngineServicer(engine, config, model_limits(folder), arguments.storage)
+        guard = Guard(own_token(), asking(arguments.coordinator) if arguments.coordinator else None)
+        await serve(arguments, guard, application(guard), [servicer], servicer.watch())
     finally:
         await engine.close()
 

@@ -3,29 +3,38 @@
 import asyncio
 import math
 from contextlib import aclosing
+from pathlib import Path
 
 import grpc
+from prometheus_client import Gauge
 
 from groupmesh import rpc, tracing
 from groupmesh.config import Config
 from groupmesh.engines import Engine, WeightsLost
 from groupmesh.errors import GroupmeshError, describe
 from groupmesh.models.files import ModelLimits
+from groupmesh.runs.policies import policy_folder, weights_file
 from groupmesh.v1 import engines_pb2 as pb
 from groupmesh.v1.engines_pb2_grpc import EngineServiceServicer
 from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer
+from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA
+from groupmesh_services.access import caller
 from groupmesh_services.engine.policies import Policies
-from groupmesh_services.serving import Context
-from groupmesh_services.statuses import Refusal, as_status, require
+from groupmesh_services.statuses import Context, Refusal, as_status, require
 
 MAX_WAITING = 4096
+_REQUESTS = Gauge("groupmesh_engine_requests", "That wait or run")
+_CACHE_USE = Gauge("groupmesh_engine_cache_use", "The share of the KV cache that is held")
 # For models, such as state-space ones, that state no limit.
 _DEFAULT_CONTEXT = 2**20
 
 
 class EngineServicer(GenerationServiceServicer, EngineServiceServicer):
-    def __init__(self, engine: Engine, config: Config, limits: ModelLimits) -> None:
+    def __init__(
+        self, engine: Engine, config: Config, limits: ModelLimits, storage: Path | None = None
+    ) -> None:
+        self._storage = storage.resolve() if storage else None
         self._engine, self._config, self._vocabulary = engine, config, limits.vocabulary
         self._context = min(filter(None, (engine.context_length, limits.context, _DEFAULT_CONTEXT)))
         self._policies = Policies(engine)
@@ -44,6 +53,7 @@ class EngineServicer(GenerationServiceServicer, EngineServiceServicer):
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:
         async with as_status(context):
+            self._check_owner(request)
             self._check(request)
             if self._requests >= self._config.engine.max_requests + MAX_WAITING:
                 raise Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, "the engine's queue is full")
@@ -69,6 +79,8 @@ class EngineServicer(GenerationServiceServicer, EngineServiceServicer):
         except Exception as error:
             await context.abort(grpc.StatusCode.UNAVAILABLE, describe(error))
         status.requests, status.capacity = self._requests, self._config.engine.max_requests
+        _REQUESTS.set(status.requests)
+        _CACHE_USE.set(status.cache_use)
         status.asleep, status.model = self._policies.asleep, self._config.model
         status.policies[:] = self._policies.uris
         return pb.GetStatusResponse(status=status)
@@ -102,6 +114,34 @@ class EngineServicer(GenerationServiceServicer, EngineServiceServicer):
                 raise
         raise GroupmeshError("the sample ended without a finish reason")
 
+    def _check_owner(self, request: GenerateRequest) -> None:
+        """Before anything is read, so that the answer tells nothing of another team's files."""
+        if not caller().is_admin:
+            raise Refusal(grpc.StatusCode.PERMISSION_DENIED, "requests come through a gateway")
+        policy = request.policy
+        if request.team and policy.uri:
+            is_file = (
+                policy.uri.startswith("file://")
+                and "%00" not in policy.uri
+                and policy.uri.isprintable()
+            )
+            files = (
+                (
+                    weights_file(folder := policy_folder(policy), policy.kind),
+                    folder / "adapter_config.json",
+                )
+                if is_file
+                else ()
+            )
+            home = self._storage / request.team if self._storage else None
+            if (
+                not home
+                or not files
+                or not all(file.resolve().is_relative_to(home) for file in files)
+            ):
+                raise Refusal(grpc.StatusCode.PERMISSION_DENIED, "those weights are not the team's")
+            require(policy.kind == WEIGHTS_KIND_LORA, "shared engines take only adapters")
+
     def _check(self, request: GenerateRequest) -> None:
         ids, sampling = request.token_ids, request.sampling
         require(ids, "the prompt is empty")
@@ -120,6 +160,13 @@ class EngineServicer(GenerationServiceServicer, EngineServiceServicer):
         )
         require(0 < sampling.top_p <= 1, "top_p must be above 0 and at most 1")
         require(sampling.max_tokens > 0, "max_tokens must be at least 1")
+        policy, probe = request.policy, request.policy.probe
+        require(policy.uri or not policy.digest, "a policy with a digest needs a uri")
+        require(
+            len(probe.lengths) == len(probe.logprobs) <= 64
+            and all(0 < n <= len(probe.token_ids) < self._context for n in probe.lengths),
+            "the policy's probe is malformed",
+        )
         require(request.chunk_tokens >= 0, "chunk_tokens cannot be negative")
         require(
             request.policy.base_revision in ("", self._config.model_revision),

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -14,11 +14,12 @@ from groupmesh.seeds import derive_seed
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer
 from groupmesh.v1.types_pb2 import FINISH_REASON_STOP
+from groupmesh_services.access import Caller, caller
 from groupmesh_services.gateway.admission import Admission
 from groupmesh_services.gateway.pool import Member, Pool
 from groupmesh_services.gateway.router import EngineState, Placement
-from groupmesh_services.serving import Context
-from groupmesh_services.statuses import Refusal, as_status, require
+from groupmesh_services.gateway.usage import Meter
+from groupmesh_services.statuses import Context, Refusal, as_status, require
 
 MAX_NAME_CHARACTERS = 512
 MAX_REQUESTS = 65536
@@ -42,27 +43,28 @@ class _Progress:
 
 
 class Gateway(GenerationServiceServicer):
-    def __init__(
-        self,
-        pool: Pool,
-        max_requests: int = MAX_REQUESTS,
-        weights: Mapping[str, float] | None = None,
-        quotas: Mapping[str, int] | None = None,
-    ) -> None:
-        self.pool = pool
-        self.admission = Admission(
-            lambda: pool.capacity,
-            max_requests,
-            {} if weights is None else weights,
-            {} if quotas is None else quotas,
-        )
+    def __init__(self, pool: Pool, max_requests: int = MAX_REQUESTS) -> None:
+        self.pool, self.meter = pool, Meter()
+        # As of each team's latest request.
+        self._weights: dict[str, float] = {}
+        self._quotas: dict[str, int] = {}
+        self.admission = Admission(lambda: pool.capacity, max_requests, self._weights, self._quotas)
         pool.on_change = self.admission.admit
+
+    def charge_to(self, who: Caller, request: GenerateRequest) -> None:
+        """Engines go by the request's team to keep caches and weights apart."""
+        request.team = team = who.team.name
+        if team:
+            self._weights[team], self._quotas[team] = who.team.weight, who.team.max_requests
+        if request.policy.run:
+            who.check(request.policy.run)
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:
         async with as_status(context):
             longest = max(len(request.session), len(request.group), len(request.engine))
             require(longest <= MAX_NAME_CHARACTERS, "session, group or engine is too long")
             require(0 <= request.group_size <= 4096, "group_size must be from 0 to 4,096")
+            self.charge_to(caller(), request)
             remaining = context.time_remaining()
             deadline = None if remaining is None else time.monotonic() + remaining
             await self.generate(request, context.write, rpc.incoming_traceparent(context), deadline)
@@ -71,13 +73,19 @@ class Gateway(GenerationServiceServicer):
         self, request: GenerateRequest, write: Write, traceparent: str, deadline: float | None
     ) -> None:
         sampling, progress, context = request.sampling, _Progress(), len(request.token_ids)
-        team, most = request.team, max(sampling.max_tokens, 0)
+        team, most = request.team, min(max(sampling.max_tokens, 0), 2**20)
         with tracing.span(f"text_completion {request.model}", traceparent) as span:
             await self.admission.enter(team, most)
             try:
                 await self._relay(request, write, span.traceparent, deadline, progress)
             finally:
                 self.admission.leave(team, most - progress.sampled)
+                self.meter.add(
+                    team,
+                    context,
+                    progress.last.cached_tokens if progress.last else 0,
+                    progress.sampled,
+                )
             assert progress.last
             stopped = progress.last.finish_reason == FINISH_REASON_STOP
             span.set(

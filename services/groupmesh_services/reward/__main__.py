@@ -5,10 +5,11 @@ import json
 
 from groupmesh.entry import run_service
 from groupmesh.v1.work_pb2 import STAGE_SCORE
+from groupmesh_services.http_routes import application
 from groupmesh_services.leases import queue_jobs
 from groupmesh_services.reward.rubric import Rubric
 from groupmesh_services.reward.servicer import Rewards
-from groupmesh_services.run_cache import RunCache, add_worker_arguments
+from groupmesh_services.run_cache import RunCache, add_worker_arguments, worker_guard
 from groupmesh_services.serving import argument_parser, serve
 
 
@@ -31,7 +32,8 @@ async def main() -> None:
     rewards = Rewards(rubrics)
     jobs = queue_jobs(arguments, STAGE_SCORE, rewards.fill)
     try:
-        await serve(arguments.listen, [rewards], *jobs)
+        guard = worker_guard(arguments)
+        await serve(arguments, guard, application(guard), [rewards], rubrics.keep_tidy(), *jobs)
     finally:
         await asyncio.gather(*(rubric.close() for rubric in rubrics.built()))
 

@@ -119,7 +119,7 @@ class Remote(_Pool):
     def __init__(self, address: str, settings: Scoring) -> None:
         super().__init__(settings, _REMOTE_STREAMS)
         self._address, self._timeout = address, settings.timeout
-        self._stub = RewardServiceStub(rpc.connect(address))
+        self._stub = RewardServiceStub(rpc.connect_outside(address))
 
     async def _consume(self, number: int) -> None:
         while True:

@@ -1,9 +1,11 @@
 """From messages to tokens, so that a conversation which only grows stays one sequence."""
 
+import bisect
 import copy
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from groupmesh.agents.record import Thread, TokenRecord
@@ -43,6 +45,7 @@ class Question:
     max_tokens: int | None
     schema: dict[str, Any] | None
     turn: int
+    stop: Sequence[str] = ()
 
 
 class Speaker(Protocol):
@@ -95,20 +98,38 @@ class Conversations:
         else:
             context = chat.encode(*self._dialect.spell_out(shown, question.tools))
             conversation = _Conversation(self._record.new_thread(), list(question.tools), [])
-        sample = await self._record.sample(conversation.thread, context, question.max_tokens)
+        stop_at = partial(self._stop_at, question.stop) if question.stop else None
+        sample = await self._record.sample(
+            conversation.thread, context, question.max_tokens, stop_at
+        )
 
         ids = sample.token_ids
-        text, parsed = chat.decode(ids), ParsedCalls([], "")
+        closed = not sample.cut_off and ids[-1] in chat.stop_ids
+        text, parsed = _before(chat.decode(ids), question.stop), ParsedCalls([], "")
         if question.tools:  # Some tokenizers count the tags as special.
-            marked = chat.decode(ids if sample.cut_off else ids[:-1], special=True)
-            parsed = parse_tool_calls(marked, self._dialect.format)
+            marked = chat.decode(ids[:-1] if closed else ids, special=True)
+            parsed = parse_tool_calls(_before(marked, question.stop), self._dialect.format)
         message = as_message(text, parsed, chat.without_special(parsed.preamble), question.turn)
         if not conversation.messages:
             self._known.append(conversation)
         conversation.messages += [*added, copy.deepcopy(message)]
-        conversation.closed = not sample.cut_off
+        conversation.closed = closed
         before = len(conversation.thread.request.token_ids) - len(ids)
         return Reply(text, message, parsed, sample.cut_off, before, len(ids))
+
+    def _stop_at(self, stop: Sequence[str], ids: Sequence[int]) -> int | None:
+        def has_stopped(count: int) -> bool:
+            return any(string in self._chat.decode(ids[:count]) for string in stop)
+
+        return (
+            bisect.bisect_left(range(len(ids)), True, key=has_stopped)
+            if has_stopped(len(ids))
+            else None
+        )
+
+
+def _before(text: str, stop: Sequence[str]) -> str:
+    return text[: min((text.index(string) for string in stop if string in text), default=None)]
 
 
 def _same(one: dict[str, Any], other: dict[str, Any]) -> bool:

@@ -68,6 +68,7 @@ class Episode:
         self._started = time.monotonic()
         self._last: tuple[Messages, Reply] | None = None
         self._examples = 0
+        self._is_spent = False
 
     @property
     def tokenizer(self) -> Any:
@@ -79,6 +80,7 @@ class Episode:
         *,
         tools: Sequence[Any] = (),
         max_tokens: int | None = None,
+        stop: Sequence[str] = (),
         schema: dict[str, Any] | None = None,
     ) -> Reply:
         """The model's reply to `messages`, by default this episode's own.
@@ -88,7 +90,14 @@ class Episode:
         """
         messages = list(self.messages if messages is None else messages)
         with self._turn(max_tokens) as most:
-            question = Question(messages, tools, most, schema, self._trajectory.turns)
+            question = Question(
+                messages,
+                tools,
+                most,
+                schema,
+                self._trajectory.turns,
+                [stop] if isinstance(stop, str) else stop,
+            )
             reply = await self._speaker.answer(question)
         self._last = messages, reply
         self._ended(reply.text, reply.cut_off)
@@ -142,7 +151,7 @@ class Episode:
         except BaseException as error:
             trajectory.turns -= 1
             if isinstance(error, OutOfBudget):
-                trajectory.stop_reason = error.reason
+                trajectory.stop_reason, self._is_spent = error.reason, True
             raise
         finally:
             trajectory.generation_seconds += time.monotonic() - started

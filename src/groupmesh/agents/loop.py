@@ -29,6 +29,7 @@ def register(name: str) -> Callable[[A], A]:
 
     def add(cls: A) -> A:
         REGISTERED[name] = cls
+        cls._registered_as = name  # type: ignore[attr-defined]
         return cls
 
     return add

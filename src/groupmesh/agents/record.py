@@ -78,8 +78,18 @@ class TokenRecord:
             max(extended, key=lambda t: len(t.request.token_ids), default=None) or self.new_thread()
         )
 
-    async def sample(self, thread: Thread, context: Sequence[int], most: int | None) -> Generated:
-        """Adds context and then a sample. If that fails, the thread is as it was."""
+    async def sample(
+        self,
+        thread: Thread,
+        context: Sequence[int],
+        most: int | None,
+        stop_at: Callable[[Sequence[int]], int | None] | None = None,
+    ) -> Generated:
+        """Adds context and then a sample. If that fails, the thread is as it was.
+
+        `stop_at` may say after how many tokens the sample should have ended. Dropping the rest
+        biases nothing, since that depends only on the tokens that stay.
+        """
         request, known = thread.request, len(thread.request.token_ids)
         room = self._room(thread, len(context))
         request.sampling.max_tokens = min(room, most or room)
@@ -108,7 +118,11 @@ class TokenRecord:
             segment.sampled.logprobs.extend(chunk.logprobs)
         segment.sampled.policy.CopyFrom(chunks[-1].policy)
         segment.sampled.policy.ClearField("probe")
-        segment.sampled.finish_reason = reason = chunks[-1].finish_reason
+        reason = chunks[-1].finish_reason
+        if stop_at and (kept := stop_at(segment.token_ids)):
+            del segment.token_ids[kept:], segment.sampled.logprobs[kept:]
+            reason = pb.FINISH_REASON_STOP
+        segment.sampled.finish_reason = reason
         request.token_ids.extend(segment.token_ids)
         self._engine, self.latest = chunks[-1].engine, thread
         cut_off = reason == pb.FINISH_REASON_LENGTH

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from groupmesh.config.algorithm import Algorithm
 from groupmesh.config.engine import Engine
+from groupmesh.config.external import External
 from groupmesh.config.plan_execute import PlanExecute
 from groupmesh.config.rewards import RewardSettings
 from groupmesh.config.section import (
@@ -71,8 +72,8 @@ class Data(Columns):
 
 class Rollout(Section):
     agent: Text | None = None
-    """What runs an episode, unless the row has an `agent_name`. Unset: `tool` if there are
-    `tools`, else `single_turn`."""
+    """What runs an episode, unless the row has an `agent_name`. Unset: `command` if there is
+    an `external.command`, `tool` if there are `tools`, else `single_turn`."""
     agents: Annotated[list[FilePath], BeforeValidator(as_list)] = Field(default_factory=list)
     """Python files that register agents, or YAML lists of `name`, `_target_` and parameters."""
     workers: Annotated[Count, Field(le=256)] = 1
@@ -206,6 +207,7 @@ class Config(RewardSettings):
     """What agents may call: a name or a list of entries."""
     tool_calls: ToolCalls = ToolCalls()
     plan_execute: PlanExecute = PlanExecute()
+    external: External = Field(default_factory=dict, validate_default=True)
     algorithm: Algorithm = Algorithm()
     trainer: Trainer = Field(default_factory=Trainer)
     eval: Eval = Eval()
@@ -215,9 +217,12 @@ class Config(RewardSettings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         rollout, trainer = self.rollout, self.trainer
-        for key, unset in (("tool_calls", ToolCalls()), ("plan_execute", PlanExecute())):
-            if getattr(self, key) != unset and not self.tools:
-                raise KeyProblem(key, "would be ignored, because there are no `tools`")
+        if self.plan_execute != PlanExecute() and not self.tools:
+            raise KeyProblem("plan_execute", "would be ignored, because there are no `tools`")
+        # An agent outside brings its own tools, whose calls are still read here.
+        is_outside = rollout.agent == "external" or self.external.command
+        if self.tool_calls != ToolCalls() and not self.tools and not is_outside:
+            raise KeyProblem("tool_calls", "would be ignored, because there are no `tools`")
         for entry in self.tools:
             if entry.name == "python" and entry.options["seconds"] >= self.tool_calls.timeout:
                 raise KeyProblem("tool_calls.timeout", "must be above the `seconds` of 'python'")
@@ -228,7 +233,9 @@ class Config(RewardSettings):
                 "engine.share_gpu", "leaves no time to sample ahead: set max_staleness 0"
             )
         if rollout.agent is None:
-            default = "tool" if self.tools else "single_turn"
+            default = (
+                "command" if self.external.command else "tool" if self.tools else "single_turn"
+            )
             self.rollout = rollout.model_copy(update={"agent": default})
         if self.eval.every and not self.data.eval:
             raise KeyProblem("eval.every", "needs rows in data.eval")

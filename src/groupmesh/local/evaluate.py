@@ -1,14 +1,17 @@
 """`groupmesh eval`: a mesh without queues scores the latest checkpoint, or the base model."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from groupmesh.config import Config
+from groupmesh.data.copying import copy_rows
 from groupmesh.errors import UserError
 from groupmesh.evaluation import Evaluator
 from groupmesh.local.mesh import Mesh, scratch_folder
-from groupmesh.local.preflight import check_model, copy_rows, pin_model
+from groupmesh.local.preflight import check_model, pin_model
 from groupmesh.local.progress import evaluation_line, progress_bar
 from groupmesh.runs.checkpoints import latest_checkpoint
 from groupmesh.runs.directory import RunDirectory
@@ -34,12 +37,23 @@ def evaluate(config: Config) -> dict[str, Any]:
         )
         mesh.start_engines(config)
         evaluator = Evaluator(config, rows, mesh.address["agent_loop"], mesh.address["reward"])
-        with progress_bar() as bar:
+        with _findable(mesh, config), progress_bar() as bar:
             task = bar.add_task("evaluating", total=None)
             work = evaluator.evaluate(policy, lambda n, of: bar.update(task, completed=n, total=of))
             result = mesh.supervisor.watch(work)
     log.info("%s", evaluation_line(result))
     return result
+
+
+@contextmanager
+def _findable(mesh: Mesh, config: Config) -> Iterator[None]:
+    """For the program that claims the `external` agent's episodes."""
+    directory = RunDirectory(Path(config.output_dir))
+    with ExitStack() as stack:
+        if config.rollout.agent == "external":
+            stack.enter_context(directory.locked())
+            stack.enter_context(mesh.noted_in(directory.mesh))
+        yield
 
 
 def latest_policy(config: Config) -> PolicyVersion:

@@ -3,12 +3,13 @@
 import json
 import math
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from groupmesh import hardware
+from groupmesh import credentials, hardware
 from groupmesh.config import Config
 from groupmesh.config.rewards import RewardSettings
 from groupmesh.config.schema import Recovery
@@ -18,7 +19,9 @@ from groupmesh.local.redis_server import configure_redis
 from groupmesh.local.supervisor import Supervisor
 from groupmesh.tether import python_module
 
-_ROLES = ("redis", "coordinator", "gateway", "reward")
+_ROLES = ("redis", "coordinator", "gateway", "http", "reward")
+# torchrun gives its ranks 30 seconds after SIGTERM.
+_SAVE_SECONDS = 35
 # By default glibc hands each freed tensor back to the kernel, and faults the next one in page by
 # page. These keep the memory for reuse.
 _KEEP_MEMORY = {
@@ -42,21 +45,45 @@ def _names(role: str, count: int) -> list[str]:
 class Mesh:
     """With `queues`, workers also serve a coordinator. Without, they only answer calls."""
 
-    def __init__(self, scratch: Path, logs: Path, *, queues: bool) -> None:
+    def __init__(self, scratch: Path, logs: Path, *, queues: bool, token: str = "") -> None:
         self._scratch = scratch
         self._ports = Ports()
         self.supervisor = Supervisor(logs, scratch)
+        # Other users of this machine can reach loopback too.
+        self.token = token or f"gm{secrets.token_hex(24)}"
         self.address = {role: self._ports.reserve() for role in _ROLES}
         self._queues = [f"--coordinator={self.address['coordinator']}"] if queues else []
         self.has_queues = queues
-        self.trainers: list[str] = []
+        self.base_url = f"http://{self.address['http']}/v1"
+        self.engines: list[str] = []
+        self._trainers: list[str] = []
 
     def __enter__(self) -> "Mesh":
+        """This process and its children use this mesh's token, and not those for another."""
+        theirs = [
+            name for name in os.environ if name.startswith((credentials.TOKEN, "GROUPMESH_TLS_"))
+        ]
+        self._set_aside = {name: os.environ.pop(name) for name in theirs}
+        os.environ[credentials.TOKEN] = self.token
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.supervisor.stop_all()
         self._ports.release()
+        del os.environ[credentials.TOKEN]
+        os.environ.update(self._set_aside)
+
+    @contextmanager
+    def noted_in(self, path: Path) -> Iterator[None]:
+        """How this user's other programs find the mesh while it runs."""
+        note = {role: self.address[role] for role in ("coordinator", "gateway", "agent_loop")}
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
+            json.dump(note | {"base_url": self.base_url, "token": self.token}, draft)
+        os.replace(draft.name, path)
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
 
     def wait_for(self, *roles: str) -> None:
         addresses = [address for role in roles for address in self.address[role].split(",")]
@@ -98,44 +125,86 @@ class Mesh:
         report: dict[str, int] = json.loads((self._scratch / "agents.json").read_bytes())
         return report
 
-    def start_engines(self, config: Config) -> None:
+    def start_engines(self, config: Config, *arguments: str) -> None:
         """With the gateway."""
         count, path = hardware.engine_count(config.engine), self._config_file("engine", config)
-        names = _names("engine", count)
+        names = self.engines = _names("engine", count)
         for index, name in enumerate(names):
             self.address[name] = self._ports.reserve()
-            command = self._service("engine", name, f"--config={path}", f"--index={index}")
+            command = self._service(
+                "engine", name, f"--config={path}", f"--index={index}", *arguments
+            )
             self.supervisor.start(name, command, self._torch_environment(config, count))
         if names:
             timeout = f"--check-timeout={max(config.recovery.deadline / 6, 2)}"
             engines = ["--engines", *(self.address[name] for name in names)]
-            self.supervisor.start("gateway", self._service("gateway", "gateway", timeout, *engines))
+            self.supervisor.start(
+                "gateway",
+                self._service(
+                    "gateway",
+                    "gateway",
+                    timeout,
+                    f"--http={self.address['http']}",
+                    *self._queues,
+                    *engines,
+                ),
+            )
 
-    def start_coordinator(self, redis_data: Path) -> None:
+    def start_coordinator(self, redis_data: Path, *arguments: str) -> None:
         command, url = configure_redis(self.address["redis"], redis_data, self._scratch)
         self.supervisor.start("redis", command)
-        command = self._service("coordinator", "coordinator")
+        command = self._service("coordinator", "coordinator", *arguments)
         self.supervisor.start("coordinator", command, {"GROUPMESH_REDIS_URL": url})
 
     def start_trainer(self, config: Config, node: int) -> None:
-        command = python_module(
-            "groupmesh_trainer",
-            *self._queues,
-            *(
-                f"--{role.replace('_', '-')}={self.address[role]}"
-                for role in ("gateway", "agent_loop", "reward")
-            ),
-            f"--scratch={self._scratch}",
-        )
-        loopback = "lo" if os.uname().sysname == "Linux" else "lo0"
-        environment = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         nodes, processes = config.trainer.max_nodes, config.trainer.processes
-        environment |= self._torch_environment(config, nodes * processes)
+        environment = self._torch_environment(config, nodes * processes)
         if gpus := hardware.gpu_ids()[::-1]:
             own = gpus[node * processes :][:processes] or gpus
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(own)
-        self.trainers.append(_names("trainer", nodes)[node])
-        self.supervisor.start(self.trainers[-1], command, environment)
+        self._start_host(_names("trainer", nodes)[node], "agent_loop", "reward", environment)
+
+    def start_team(self, team: str, environment: dict[str, str]) -> None:
+        """Workers and a trainer host that take whatever runs the team submits."""
+        for role in ("agent_loop", "reward"):
+            self.address[name := f"{team}.{role}"] = self._ports.reserve()
+            arguments = f"--team={team}", f"--gateway={self.address['gateway']}", *self._queues
+            self.supervisor.start(name, self._service(role, name, *arguments), environment)
+        # Several teams may train while the engine samples.
+        threads = {
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(hardware.cores() // 2, 1)))
+        }
+        self._start_host(
+            f"{team}.trainer",
+            f"{team}.agent_loop",
+            f"{team}.reward",
+            environment | threads,
+            f"--team={team}",
+        )
+
+    def stop_trainers(self) -> None:
+        """They save first."""
+        self.supervisor.stop(self._trainers, _SAVE_SECONDS)
+
+    def _start_host(
+        self, name: str, agent_loop: str, reward: str, environment: dict[str, str], *arguments: str
+    ) -> None:
+        command = python_module(
+            "groupmesh_trainer",
+            *self._queues,
+            f"--gateway={self.address['gateway']}",
+            f"--agent-loop={self.address[agent_loop]}",
+            f"--reward={self.address[reward]}",
+            f"--scratch={self._scratch}",
+            *arguments,
+        )
+        loopback = "lo" if os.uname().sysname == "Linux" else "lo0"
+        self._trainers.append(name)
+        self.supervisor.start(
+            name,
+            command,
+            environment | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback},
+        )
 
     def _torch_environment(self, config: Config, processes: int) -> dict[str, str]:
         """Engines and ranks take turns with every core, unless sampling runs ahead. Torch slows

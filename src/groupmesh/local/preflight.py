@@ -2,42 +2,20 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from groupmesh.config import Config
-from groupmesh.config.schema import HubDataset
+from groupmesh.data.copying import Sources
 from groupmesh.data.rows import Row, read_rows
-from groupmesh.data.snapshot import drop_rows, read_snapshot, write_snapshot
+from groupmesh.data.snapshot import drop_rows, read_snapshot
 from groupmesh.errors import UserError, suggest
 from groupmesh.local.mesh import Mesh
 from groupmesh.models.chat import ChatFormat, keep_torch_out
 from groupmesh.models.files import locate_model, model_limits, pinned_revision
 
 log = logging.getLogger(__name__)
-Sources = Sequence[str | HubDataset]
 _BATCH_ROWS = 1024
-
-
-def copy_rows(sources: Sources, config: Config, destination: Path) -> str:
-    """Returns their digest."""
-
-    def scorable() -> Iterator[tuple[str, Row]]:
-        for where, row in read_rows(sources, config.data):
-            source = row.get("data_source", "")
-            terms = [term for term in config.reward if term.applies_to(source)]
-            if not terms:
-                raise UserError(f"{where}: no term of `reward` covers the data_source {source!r}")
-            if row["ground_truth"] is None and (
-                needy := [t for t in terms if t.needs_ground_truth]
-            ):
-                raise UserError(
-                    f"{where}: no answer, which the reward {needy[0].name!r} needs. "
-                    "Put it in `answer`, or name its column in data.answer_key"
-                )
-            yield where, row
-
-    return write_snapshot(destination, scorable())
 
 
 def check_trainable(config: Config) -> None:

@@ -71,8 +71,6 @@ class Supervisor:
         self._children: dict[str, _Child] = {}
         #: Until it is set, the first death is the end.
         self.recovery: Recovery | None = None
-        #: For every process that starts from now on.
-        self.environment: dict[str, str] = {}
 
     def start(
         self,
@@ -83,7 +81,7 @@ class Supervisor:
         on_terminal: bool = False,
     ) -> None:
         self._logs.mkdir(exist_ok=True)
-        whole = {**_ENVIRONMENT, **os.environ, **self.environment, **(environment or {})}
+        whole = {**_ENVIRONMENT, **os.environ, **(environment or {})}
         path = None if on_terminal else self._logs / f"{name}.log"
         child = _Child(command, whole, path, self._scratch / f"{name}.beat")
         child.start()

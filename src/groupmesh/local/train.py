@@ -9,9 +9,10 @@ import grpc
 
 from groupmesh import rpc
 from groupmesh.config import Config
+from groupmesh.data.copying import copy_rows
 from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.local.mesh import Mesh, scratch_folder
-from groupmesh.local.preflight import check_model, check_trainable, copy_rows, pin_model
+from groupmesh.local.preflight import check_model, check_trainable, pin_model
 from groupmesh.local.progress import TrainingProgress
 from groupmesh.runs.checkpoints import latest_checkpoint, versions
 from groupmesh.runs.directory import RunDescription, RunDirectory
@@ -22,8 +23,6 @@ from groupmesh.v1 import runs_pb2 as pb
 from groupmesh.v1.runs_pb2_grpc import RunServiceStub
 
 log = logging.getLogger(__name__)
-# torchrun gives its ranks 30 seconds after SIGTERM.
-_SAVE_SECONDS = 35
 
 
 def train(config: Config) -> RunDirectory:
@@ -101,13 +100,16 @@ def _run(mesh: Mesh, directory: RunDirectory, config: Config, saved_step: int) -
     mesh.start_engines(config)
     mesh.supervisor.recovery = config.recovery
     try:
-        with TrainingProgress(directory, config, saved_step) as progress:
+        with (
+            mesh.noted_in(directory.mesh),
+            TrainingProgress(directory, config, saved_step) as progress,
+        ):
             run = mesh.supervisor.watch(
                 follow_run(mesh.address["coordinator"], directory, progress)
             )
     except KeyboardInterrupt:
         log.info("Saving. Run the same command to resume. Ctrl-C again stops at once")
-        mesh.supervisor.stop(mesh.trainers, _SAVE_SECONDS)
+        mesh.stop_trainers()
         raise
     if run.state == pb.RUN_STATE_FAILED:
         raise (UserError if run.user_error else GroupmeshError)(run.error)

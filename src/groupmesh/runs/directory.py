@@ -32,6 +32,7 @@ class RunDirectory:
         self.weights = root / "weights"
         self.redis = root / "redis"
         self.logs = root / "logs"
+        self.mesh = root / "mesh.json"
 
     def contents(self) -> list[Path]:
         """What a run would overwrite."""

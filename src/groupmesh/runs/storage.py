@@ -32,6 +32,7 @@ def sha256(path: Path) -> str:
 
 def write_manifest(path: Path, content: dict[str, Any]) -> None:
     draft = path.with_suffix(".draft")
+    draft.unlink(missing_ok=True)  # It could be a link.
     draft.write_text(json.dumps({"format": FORMAT, **content}, indent=1) + "\n")
     commit(draft, path)
 

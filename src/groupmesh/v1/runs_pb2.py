@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from groupmesh.v1 import types_pb2 as groupmesh_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17groupmesh/v1/runs.proto\x12\x0cgroupmesh.v1\"\xf4\x01\n\x03Run\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tdirectory\x18\x02 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x03 \x01(\t\x12%\n\x05state\x18\x04 \x01(\x0e\x32\x16.groupmesh.v1.RunState\x12\x0c\n\x04step\x18\x05 \x01(\x03\x12/\n\x07metrics\x18\x06 \x03(\x0b\x32\x1e.groupmesh.v1.Run.MetricsEntry\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\x12\n\nuser_error\x18\x08 \x01(\x08\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"Y\n\x10\x43reateRunRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x11\n\tdirectory\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"3\n\x11\x43reateRunResponse\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.groupmesh.v1.Run\"\x1d\n\rGetRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"0\n\x0eGetRunResponse\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.groupmesh.v1.Run\"\x1f\n\x0fWatchRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"2\n\x10WatchRunResponse\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.groupmesh.v1.Run*\x82\x01\n\x08RunState\x12\x19\n\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11RUN_STATE_PENDING\x10\x01\x12\x15\n\x11RUN_STATE_RUNNING\x10\x02\x12\x17\n\x13RUN_STATE_SUCCEEDED\x10\x03\x12\x14\n\x10RUN_STATE_FAILED\x10\x04\x32\xec\x01\n\nRunService\x12L\n\tCreateRun\x12\x1e.groupmesh.v1.CreateRunRequest\x1a\x1f.groupmesh.v1.CreateRunResponse\x12\x43\n\x06GetRun\x12\x1b.groupmesh.v1.GetRunRequest\x1a\x1c.groupmesh.v1.GetRunResponse\x12K\n\x08WatchRun\x12\x1d.groupmesh.v1.WatchRunRequest\x1a\x1e.groupmesh.v1.WatchRunResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17groupmesh/v1/runs.proto\x12\x0cgroupmesh.v1\x1a\x18groupmesh/v1/types.proto\"\xa1\x02\n\x03Run\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tdirectory\x18\x02 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x03 \x01(\t\x12%\n\x05state\x18\x04 \x01(\x0e\x32\x16.groupmesh.v1.RunState\x12\x0c\n\x04step\x18\x05 \x01(\x03\x12/\n\x07metrics\x18\x06 \x03(\x0b\x32\x1e.groupmesh.v1.Run.MetricsEntry\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\x12\n\nuser_error\x18\x08 \x01(\x08\x12+\n\x06policy\x18\t \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"n\n\x10\x43reateRunRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x11\n\tdirectory\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x05 \x01(\t\"`\n\x11UploadFileRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0c\n\x04size\x18\x04 \x01(\x03\x12\x0f\n\x07\x63ontent\x18\x05 \x01(\x0c\"\"\n\x12UploadFileResponse\x12\x0c\n\x04path\x18\x01 \x01(\t\"H\n\x0fListRunsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"L\n\x10ListRunsResponse\x12\x1f\n\x04runs\x18\x01 \x03(\x0b\x32\x11.groupmesh.v1.Run\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x10\x43\x61ncelRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"3\n\x11\x43\x61ncelRunResponse\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.groupmesh.v1.Run\"3\n\x11\x43reateRunResponse\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.groupmesh.v1.Run\"\x1d\n\rGetRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"0\n\x0eGetRunResponse\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.groupmesh.v1.Run\"\x1f\n\x0fWatchRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"2\n\x10WatchRunResponse\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.groupmesh.v1.Run*\x9b\x01\n\x08RunState\x12\x19\n\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11RUN_STATE_PENDING\x10\x01\x12\x15\n\x11RUN_STATE_RUNNING\x10\x02\x12\x17\n\x13RUN_STATE_SUCCEEDED\x10\x03\x12\x14\n\x10RUN_STATE_FAILED\x10\x04\x12\x17\n\x13RUN_STATE_CANCELLED\x10\x05\x32\xd8\x03\n\nRunService\x12Q\n\nUploadFile\x12\x1f.groupmesh.v1.UploadFileRequest\x1a .groupmesh.v1.UploadFileResponse(\x01\x12L\n\tCreateRun\x12\x1e.groupmesh.v1.CreateRunRequest\x1a\x1f.groupmesh.v1.CreateRunResponse\x12\x43\n\x06GetRun\x12\x1b.groupmesh.v1.GetRunRequest\x1a\x1c.groupmesh.v1.GetRunResponse\x12I\n\x08ListRuns\x12\x1d.groupmesh.v1.ListRunsRequest\x1a\x1e.groupmesh.v1.ListRunsResponse\x12L\n\tCancelRun\x12\x1e.groupmesh.v1.CancelRunRequest\x1a\x1f.groupmesh.v1.CancelRunResponse\x12K\n\x08WatchRun\x12\x1d.groupmesh.v1.WatchRunRequest\x1a\x1e.groupmesh.v1.WatchRunResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,24 +34,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RUN_METRICSENTRY']._loaded_options = None
   _globals['_RUN_METRICSENTRY']._serialized_options = b'8\001'
-  _globals['_RUNSTATE']._serialized_start=599
-  _globals['_RUNSTATE']._serialized_end=729
-  _globals['_RUN']._serialized_start=42
-  _globals['_RUN']._serialized_end=286
-  _globals['_RUN_METRICSENTRY']._serialized_start=240
-  _globals['_RUN_METRICSENTRY']._serialized_end=286
-  _globals['_CREATERUNREQUEST']._serialized_start=288
-  _globals['_CREATERUNREQUEST']._serialized_end=377
-  _globals['_CREATERUNRESPONSE']._serialized_start=379
-  _globals['_CREATERUNRESPONSE']._serialized_end=430
-  _globals['_GETRUNREQUEST']._serialized_start=432
-  _globals['_GETRUNREQUEST']._serialized_end=461
-  _globals['_GETRUNRESPONSE']._serialized_start=463
-  _globals['_GETRUNRESPONSE']._serialized_end=511
-  _globals['_WATCHRUNREQUEST']._serialized_start=513
-  _globals['_WATCHRUNREQUEST']._serialized_end=544
-  _globals['_WATCHRUNRESPONSE']._serialized_start=546
-  _globals['_WATCHRUNRESPONSE']._serialized_end=596
-  _globals['_RUNSERVICE']._serialized_start=732
-  _globals['_RUNSERVICE']._serialized_end=968
+  _globals['_RUNSTATE']._serialized_start=1064
+  _globals['_RUNSTATE']._serialized_end=1219
+  _globals['_RUN']._serialized_start=68
+  _globals['_RUN']._serialized_end=357
+  _globals['_RUN_METRICSENTRY']._serialized_start=311
+  _globals['_RUN_METRICSENTRY']._serialized_end=357
+  _globals['_CREATERUNREQUEST']._serialized_start=359
+  _globals['_CREATERUNREQUEST']._serialized_end=469
+  _globals['_UPLOADFILEREQUEST']._serialized_start=471
+  _globals['_UPLOADFILEREQUEST']._serialized_end=567
+  _globals['_UPLOADFILERESPONSE']._serialized_start=569
+  _globals['_UPLOADFILERESPONSE']._serialized_end=603
+  _globals['_LISTRUNSREQUEST']._serialized_start=605
+  _globals['_LISTRUNSREQUEST']._serialized_end=677
+  _globals['_LISTRUNSRESPONSE']._serialized_start=679
+  _globals['_LISTRUNSRESPONSE']._serialized_end=755
+  _globals['_CANCELRUNREQUEST']._serialized_start=757
+  _globals['_CANCELRUNREQUEST']._serialized_end=789
+  _globals['_CANCELRUNRESPONSE']._serialized_start=791
+  _globals['_CANCELRUNRESPONSE']._serialized_end=842
+  _globals['_CREATERUNRESPONSE']._serialized_start=844
+  _globals['_CREATERUNRESPONSE']._serialized_end=895
+  _globals['_GETRUNREQUEST']._serialized_start=897
+  _globals['_GETRUNREQUEST']._serialized_end=926
+  _globals['_GETRUNRESPONSE']._serialized_start=928
+  _globals['_GETRUNRESPONSE']._serialized_end=976
+  _globals['_WATCHRUNREQUEST']._serialized_start=978
+  _globals['_WATCHRUNREQUEST']._serialized_end=1009
+  _globals['_WATCHRUNRESPONSE']._serialized_start=1011
+  _globals['_WATCHRUNRESPONSE']._serialized_end=1061
+  _globals['_RUNSERVICE']._serialized_start=1222
+  _globals['_RUNSERVICE']._serialized_end=1694
 # @@protoc_insertion_point(module_scope)

@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import groupmesh.v1.types_pb2
 import sys
 import typing
 
@@ -26,21 +27,33 @@ class _RunState:
 class _RunStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_RunState.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     RUN_STATE_UNSPECIFIED: _RunState.ValueType  # 0
+    """Never sent."""
     RUN_STATE_PENDING: _RunState.ValueType  # 1
     """No trainer host has claimed it yet."""
     RUN_STATE_RUNNING: _RunState.ValueType  # 2
+    """A trainer host has claimed it."""
     RUN_STATE_SUCCEEDED: _RunState.ValueType  # 3
+    """It has trained all of its steps."""
     RUN_STATE_FAILED: _RunState.ValueType  # 4
+    """`error` says why."""
+    RUN_STATE_CANCELLED: _RunState.ValueType  # 5
+    """By CancelRun."""
 
 class RunState(_RunState, metaclass=_RunStateEnumTypeWrapper):
     """Where a run is in its life."""
 
 RUN_STATE_UNSPECIFIED: RunState.ValueType  # 0
+"""Never sent."""
 RUN_STATE_PENDING: RunState.ValueType  # 1
 """No trainer host has claimed it yet."""
 RUN_STATE_RUNNING: RunState.ValueType  # 2
+"""A trainer host has claimed it."""
 RUN_STATE_SUCCEEDED: RunState.ValueType  # 3
+"""It has trained all of its steps."""
 RUN_STATE_FAILED: RunState.ValueType  # 4
+"""`error` says why."""
+RUN_STATE_CANCELLED: RunState.ValueType  # 5
+"""By CancelRun."""
 global___RunState = RunState
 
 @typing.final
@@ -73,6 +86,7 @@ class Run(google.protobuf.message.Message):
     METRICS_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     USER_ERROR_FIELD_NUMBER: builtins.int
+    POLICY_FIELD_NUMBER: builtins.int
     name: builtins.str
     """teams/{team}/runs/{run}"""
     directory: builtins.str
@@ -91,6 +105,10 @@ class Run(google.protobuf.message.Message):
     def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """The metrics of that step, if this attempt trained it."""
 
+    @property
+    def policy(self) -> groupmesh.v1.types_pb2.PolicyVersion:
+        """Its latest weights, which Generate takes. Absent until a trainer has attached."""
+
     def __init__(
         self,
         *,
@@ -102,8 +120,10 @@ class Run(google.protobuf.message.Message):
         metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         error: builtins.str = ...,
         user_error: builtins.bool = ...,
+        policy: groupmesh.v1.types_pb2.PolicyVersion | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "directory", b"directory", "error", b"error", "metrics", b"metrics", "name", b"name", "state", b"state", "step", b"step", "user_error", b"user_error"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["policy", b"policy"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "directory", b"directory", "error", b"error", "metrics", b"metrics", "name", b"name", "policy", b"policy", "state", b"state", "step", b"step", "user_error", b"user_error"]) -> None: ...
 
 global___Run = Run
 
@@ -115,14 +135,17 @@ class CreateRunRequest(google.protobuf.message.Message):
     RUN_ID_FIELD_NUMBER: builtins.int
     DIRECTORY_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    CONFIG_JSON_FIELD_NUMBER: builtins.int
     parent: builtins.str
     """teams/{team}"""
     run_id: builtins.str
-    """Lower-case letters, digits and hyphens; at most 63."""
+    """Lower-case letters, digits and hyphens; at most 63. Empty for one made from `request_id`."""
     directory: builtins.str
-    """A run directory that holds run.json and the dataset."""
+    """For an admin, in place of `config_json`: a directory that holds run.json and the dataset."""
     request_id: builtins.str
     """Sending the latest id again changes nothing."""
+    config_json: builtins.str
+    """The config, as a JSON object of up to 1 MiB. Its files are paths that UploadFile gave."""
     def __init__(
         self,
         *,
@@ -130,10 +153,142 @@ class CreateRunRequest(google.protobuf.message.Message):
         run_id: builtins.str = ...,
         directory: builtins.str = ...,
         request_id: builtins.str = ...,
+        config_json: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["directory", b"directory", "parent", b"parent", "request_id", b"request_id", "run_id", b"run_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "directory", b"directory", "parent", b"parent", "request_id", b"request_id", "run_id", b"run_id"]) -> None: ...
 
 global___CreateRunRequest = CreateRunRequest
+
+@typing.final
+class UploadFileRequest(google.protobuf.message.Message):
+    """Only the first message's fields are read, `content` aside."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PARENT_FIELD_NUMBER: builtins.int
+    FOLDER_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    CONTENT_FIELD_NUMBER: builtins.int
+    parent: builtins.str
+    """teams/{team}"""
+    folder: builtins.str
+    """Lower-case letters, digits and hyphens. Files of code import those in the same folder."""
+    name: builtins.str
+    """With its ending, such as train.csv."""
+    size: builtins.int
+    """Of the whole file, in bytes."""
+    content: builtins.bytes
+    """The next piece."""
+    def __init__(
+        self,
+        *,
+        parent: builtins.str = ...,
+        folder: builtins.str = ...,
+        name: builtins.str = ...,
+        size: builtins.int = ...,
+        content: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "folder", b"folder", "name", b"name", "parent", b"parent", "size", b"size"]) -> None: ...
+
+global___UploadFileRequest = UploadFileRequest
+
+@typing.final
+class UploadFileResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    """To put in a config."""
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["path", b"path"]) -> None: ...
+
+global___UploadFileResponse = UploadFileResponse
+
+@typing.final
+class ListRunsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PARENT_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    parent: builtins.str
+    """teams/{team}"""
+    page_size: builtins.int
+    """Default 100, and at most 1,000."""
+    page_token: builtins.str
+    """From the last response."""
+    def __init__(
+        self,
+        *,
+        parent: builtins.str = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "parent", b"parent"]) -> None: ...
+
+global___ListRunsRequest = ListRunsRequest
+
+@typing.final
+class ListRunsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUNS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty after the last."""
+    @property
+    def runs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Run]:
+        """One page."""
+
+    def __init__(
+        self,
+        *,
+        runs: collections.abc.Iterable[global___Run] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "runs", b"runs"]) -> None: ...
+
+global___ListRunsResponse = ListRunsResponse
+
+@typing.final
+class CancelRunRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """teams/{team}/runs/{run}"""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___CancelRunRequest = CancelRunRequest
+
+@typing.final
+class CancelRunResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    @property
+    def run(self) -> global___Run:
+        """The run."""
+
+    def __init__(
+        self,
+        *,
+        run: global___Run | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["run", b"run"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["run", b"run"]) -> None: ...
+
+global___CancelRunResponse = CancelRunResponse
 
 @typing.final
 class CreateRunResponse(google.protobuf.message.Message):

@@ -35,6 +35,11 @@ class RunServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.UploadFile = channel.stream_unary(
+                '/groupmesh.v1.RunService/UploadFile',
+                request_serializer=groupmesh_dot_v1_dot_runs__pb2.UploadFileRequest.SerializeToString,
+                response_deserializer=groupmesh_dot_v1_dot_runs__pb2.UploadFileResponse.FromString,
+                _registered_method=True)
         self.CreateRun = channel.unary_unary(
                 '/groupmesh.v1.RunService/CreateRun',
                 request_serializer=groupmesh_dot_v1_dot_runs__pb2.CreateRunRequest.SerializeToString,
@@ -44,6 +49,16 @@ class RunServiceStub(object):
                 '/groupmesh.v1.RunService/GetRun',
                 request_serializer=groupmesh_dot_v1_dot_runs__pb2.GetRunRequest.SerializeToString,
                 response_deserializer=groupmesh_dot_v1_dot_runs__pb2.GetRunResponse.FromString,
+                _registered_method=True)
+        self.ListRuns = channel.unary_unary(
+                '/groupmesh.v1.RunService/ListRuns',
+                request_serializer=groupmesh_dot_v1_dot_runs__pb2.ListRunsRequest.SerializeToString,
+                response_deserializer=groupmesh_dot_v1_dot_runs__pb2.ListRunsResponse.FromString,
+                _registered_method=True)
+        self.CancelRun = channel.unary_unary(
+                '/groupmesh.v1.RunService/CancelRun',
+                request_serializer=groupmesh_dot_v1_dot_runs__pb2.CancelRunRequest.SerializeToString,
+                response_deserializer=groupmesh_dot_v1_dot_runs__pb2.CancelRunResponse.FromString,
                 _registered_method=True)
         self.WatchRun = channel.unary_stream(
                 '/groupmesh.v1.RunService/WatchRun',
@@ -56,8 +71,15 @@ class RunServiceServicer(object):
     """Starts and follows runs. Served by the coordinator.
     """
 
+    def UploadFile(self, request_iterator, context):
+        """Stores a dataset or a file of code for a team. It appears whole or not at all.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateRun(self, request, context):
-        """Queues a run for a trainer. Creating a run that exists queues it again, to resume.
+        """Queues a run for a trainer. Creating a run that has ended queues it again, to resume.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -70,8 +92,23 @@ class RunServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListRuns(self, request, context):
+        """A team's runs, by name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelRun(self, request, context):
+        """Ends a run, which keeps its last checkpoint. One that has ended stays as it is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def WatchRun(self, request, context):
         """Sends the run now and whenever it changes, until it ends. Quick changes may be merged.
+        Each message is the whole state, so after a broken connection, just call again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -80,6 +117,11 @@ class RunServiceServicer(object):
 
 def add_RunServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'UploadFile': grpc.stream_unary_rpc_method_handler(
+                    servicer.UploadFile,
+                    request_deserializer=groupmesh_dot_v1_dot_runs__pb2.UploadFileRequest.FromString,
+                    response_serializer=groupmesh_dot_v1_dot_runs__pb2.UploadFileResponse.SerializeToString,
+            ),
             'CreateRun': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateRun,
                     request_deserializer=groupmesh_dot_v1_dot_runs__pb2.CreateRunRequest.FromString,
@@ -89,6 +131,16 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.GetRun,
                     request_deserializer=groupmesh_dot_v1_dot_runs__pb2.GetRunRequest.FromString,
                     response_serializer=groupmesh_dot_v1_dot_runs__pb2.GetRunResponse.SerializeToString,
+            ),
+            'ListRuns': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRuns,
+                    request_deserializer=groupmesh_dot_v1_dot_runs__pb2.ListRunsRequest.FromString,
+                    response_serializer=groupmesh_dot_v1_dot_runs__pb2.ListRunsResponse.SerializeToString,
+            ),
+            'CancelRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelRun,
+                    request_deserializer=groupmesh_dot_v1_dot_runs__pb2.CancelRunRequest.FromString,
+                    response_serializer=groupmesh_dot_v1_dot_runs__pb2.CancelRunResponse.SerializeToString,
             ),
             'WatchRun': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchRun,
@@ -106,6 +158,33 @@ def add_RunServiceServicer_to_server(servicer, server):
 class RunService(object):
     """Starts and follows runs. Served by the coordinator.
     """
+
+    @staticmethod
+    def UploadFile(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/groupmesh.v1.RunService/UploadFile',
+            groupmesh_dot_v1_dot_runs__pb2.UploadFileRequest.SerializeToString,
+            groupmesh_dot_v1_dot_runs__pb2.UploadFileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def CreateRun(request,
@@ -151,6 +230,60 @@ class RunService(object):
             '/groupmesh.v1.RunService/GetRun',
             groupmesh_dot_v1_dot_runs__pb2.GetRunRequest.SerializeToString,
             groupmesh_dot_v1_dot_runs__pb2.GetRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRuns(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/groupmesh.v1.RunService/ListRuns',
+            groupmesh_dot_v1_dot_runs__pb2.ListRunsRequest.SerializeToString,
+            groupmesh_dot_v1_dot_runs__pb2.ListRunsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/groupmesh.v1.RunService/CancelRun',
+            groupmesh_dot_v1_dot_runs__pb2.CancelRunRequest.SerializeToString,
+            groupmesh_dot_v1_dot_runs__pb2.CancelRunResponse.FromString,
             options,
             channel_credentials,
             insecure,

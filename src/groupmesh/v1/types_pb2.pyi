@@ -31,6 +31,7 @@ class _WeightsKind:
 class _WeightsKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_WeightsKind.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     WEIGHTS_KIND_UNSPECIFIED: _WeightsKind.ValueType  # 0
+    """For the base model."""
     WEIGHTS_KIND_LORA: _WeightsKind.ValueType  # 1
     """A PEFT adapter."""
     WEIGHTS_KIND_FULL: _WeightsKind.ValueType  # 2
@@ -40,6 +41,7 @@ class WeightsKind(_WeightsKind, metaclass=_WeightsKindEnumTypeWrapper):
     """How published weights relate to the base model."""
 
 WEIGHTS_KIND_UNSPECIFIED: WeightsKind.ValueType  # 0
+"""For the base model."""
 WEIGHTS_KIND_LORA: WeightsKind.ValueType  # 1
 """A PEFT adapter."""
 WEIGHTS_KIND_FULL: WeightsKind.ValueType  # 2

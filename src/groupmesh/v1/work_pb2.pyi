@@ -25,15 +25,21 @@ class _Stage:
 class _StageEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Stage.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     STAGE_UNSPECIFIED: _Stage.ValueType  # 0
+    """Never valid."""
     STAGE_SAMPLE: _Stage.ValueType  # 1
+    """Groups that need episodes."""
     STAGE_SCORE: _Stage.ValueType  # 2
+    """Groups that need rewards."""
 
 class Stage(_Stage, metaclass=_StageEnumTypeWrapper):
     """Which queue."""
 
 STAGE_UNSPECIFIED: Stage.ValueType  # 0
+"""Never valid."""
 STAGE_SAMPLE: Stage.ValueType  # 1
+"""Groups that need episodes."""
 STAGE_SCORE: Stage.ValueType  # 2
+"""Groups that need rewards."""
 global___Stage = Stage
 
 @typing.final

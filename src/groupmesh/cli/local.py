@@ -1,43 +1,23 @@
-"""The `groupmesh` command. Results go to standard output, and all else to standard error."""
+"""The commands that work on this machine alone."""
 
-import io
 import logging
-import os
-import signal
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from groupmesh.cli.options import ConfigFile, Overrides, print_json
 from groupmesh.config import load_config
 from groupmesh.config.loading import apply_override, validate
 from groupmesh.config.rewards import RewardSettings
 from groupmesh.config.schema import Columns
-from groupmesh.errors import GroupmeshError
 from groupmesh.runs.records import read_record
-from groupmesh.terminal import printable, printable_json
-
-# Each command imports what it needs, so that `--help` and mistakes answer quickly.
+from groupmesh.terminal import printable
 
 log = logging.getLogger(__name__)
-app = typer.Typer(
-    help="Reinforcement learning for language models, as a mesh of gRPC services.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+app = typer.Typer()
 data_app = typer.Typer(help="Look at datasets.", no_args_is_help=True)
 app.add_typer(data_app, name="data")
-
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as trainer.steps=2.")
-]
-
-
-def _print_json(value: Any) -> None:
-    print(printable_json(value))
 
 
 @app.command()
@@ -61,7 +41,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     from groupmesh.local.train import train
 
     directory = train(load_config(config, overrides or ()))
-    _print_json({"output_dir": directory.root, **list(read_record(directory.metrics))[-1]})
+    print_json({"output_dir": directory.root, **list(read_record(directory.metrics))[-1]})
 
 
 @app.command("eval")
@@ -69,7 +49,7 @@ def evaluate(config: ConfigFile, overrides: Overrides = None) -> None:
     """Score the latest checkpoint on data.eval, or the base model if there is none."""
     from groupmesh.local.evaluate import evaluate
 
-    _print_json(evaluate(load_config(config, overrides or ())))
+    print_json(evaluate(load_config(config, overrides or ())))
 
 
 @app.command()
@@ -111,7 +91,7 @@ def score(
     score_file(
         validate(RewardSettings, settings, "score", Path.cwd()),
         file,
-        lambda result: _print_json(
+        lambda result: print_json(
             {"reward": None, "error": result.error} if result.error else {"reward": result.value}
         ),
     )
@@ -130,31 +110,4 @@ def show(
     keys = {"prompt_key": prompt_key, "answer_key": answer_key}
     for where, row in read_rows([file], validate(Columns, keys, "data show", Path.cwd())):
         encode_row(where, row)  # Refuses what training would.
-        _print_json({key: value for key, value in row.items() if key not in ("columns", "plain")})
-
-
-class _Terminal(logging.Handler):
-    """Looks up standard error each time, since a progress bar replaces it while it runs."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
-        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
-
-
-def main() -> None:
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # As JSON must be.
-    logger = logging.getLogger("groupmesh")
-    logger.addHandler(_Terminal())
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    # A shell starts background jobs with SIGINT ignored, and they should still stop cleanly.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    try:
-        app()
-    except GroupmeshError as error:
-        log.error("%s", error)
-        sys.exit(error.exit_code)
+        print_json({key: value for key, value in row.items() if key not in ("columns", "plain")})

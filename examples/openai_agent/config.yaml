@@ -1,0 +1,24 @@
+# Trains agent.py, which uses only the OpenAI SDK. It is run once for each episode, with
+# OPENAI_BASE_URL and OPENAI_API_KEY set, and is evaluated before and after.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+output_dir: runs/openai_agent
+data:
+  train: train.csv
+  eval: test.csv
+external:
+  command: [python, agent.py]
+tool_calls:
+  format: llama_json
+rollout:
+  prompts_per_step: 2
+  turn_length: 32
+  response_length: 96
+reward: math
+scoring:
+  workers: 1
+trainer:
+  steps: 6
+  learning_rate: 3.0e-4
+eval:
+  every: 6
+  temperature: 1.0

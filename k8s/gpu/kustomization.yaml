@@ -1,0 +1,27 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../cpu]
+patches:
+  - target: {kind: Deployment, name: engine|.*-trainer}
+    patch: |
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata: {name: any}
+      spec:
+        template:
+          spec:
+            tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+            containers:
+              - name: main
+                image: groupmesh:gpu
+                resources:
+                  requests: {cpu: "8", memory: 64Gi}
+                  limits: {memory: 64Gi, nvidia.com/gpu: 1}
+  # vLLM sizes itself for the longest sequence and the largest adapter that teams may use.
+  - target: {kind: Deployment, name: engine}
+    patch: |
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: engine.kind=vllm}
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: engine.max_requests=256}
+      - op: add
+        path: /spec/template/spec/containers/0/args/-
+        value: engine.arguments=[--max-model-len=8192, --max-lora-rank=64, --max-loras=16]

@@ -1,0 +1,83 @@
+"""The `external` agent, which waits to be claimed, and `command`, which runs a program."""
+
+import asyncio
+import json
+import os
+import sys
+import tempfile
+from typing import IO
+
+from groupmesh import rpc
+from groupmesh.agents import AgentLoop, Episode
+from groupmesh.errors import UserError
+from groupmesh.tether import kill_group, tethered
+from groupmesh_services.agent_loop.external.lobby import Lobby
+from groupmesh_services.agent_loop.external.session import Session
+
+_ANSWER_BYTES, _ERROR_BYTES = 2**20, 500
+
+
+class External(AgentLoop):
+    def __init__(self, lobby: Lobby) -> None:
+        self._lobby = lobby
+
+    async def run(self, episode: Episode) -> None:
+        async with self._lobby.open(episode) as session:
+            await self._lobby.offer(session)
+            await session.wait()
+
+
+class Command(AgentLoop):
+    def __init__(self, lobby: Lobby, room: asyncio.Semaphore) -> None:
+        self._lobby, self._room = lobby, room
+
+    async def run(self, episode: Episode) -> None:
+        async with self._room, self._lobby.open(episode) as session:
+            await rpc.gather([session.wait(), self._program(session)])
+
+    async def _program(self, session: Session) -> None:
+        episode, config = session.episode, session.episode._kit.config
+        program, *arguments = config.external.command
+        # It needs none of the worker's own credentials.
+        environment = {
+            key: value for key, value in os.environ.items() if not key.startswith("GROUPMESH_")
+        }
+        environment |= {
+            "OPENAI_BASE_URL": self._lobby.base_url,
+            "OPENAI_API_KEY": session.key,
+            "OPENAI_MODEL": config.model,
+        }
+        with (
+            tempfile.TemporaryFile() as output,
+            tempfile.TemporaryFile() as errors,
+            tempfile.TemporaryFile() as task,
+            tempfile.NamedTemporaryFile("w") as whole,
+        ):
+            json.dump({"id": episode._prompt.id, "messages": episode.messages}, whole)
+            whole.flush()
+            task.write(episode.messages[-1]["content"].encode() + b"\n")
+            task.seek(0)
+            process = await asyncio.create_subprocess_exec(
+                *tethered(sys.executable if program == "python" else program, *arguments),
+                stdin=task,
+                stdout=output,
+                stderr=errors,
+                cwd=config.external.folder,
+                env=environment | {"GROUPMESH_TASK_FILE": whole.name},
+                start_new_session=True,
+            )
+            try:
+                code = await process.wait()
+            finally:
+                kill_group(process.pid)
+            # An agent that crashes because its budget ran out is scored as it stands.
+            if code and not episode._is_spent:
+                raise UserError(f"{program} exited with {code}: {_end_of(errors, _ERROR_BYTES)}")
+            episode.answer = None if code else _end_of(output, _ANSWER_BYTES) or None
+        if not session.ended.done():
+            session.ended.set_result(None)
+
+
+def _end_of(file: IO[bytes], size: int) -> str:
+    file.seek(max(file.seek(0, os.SEEK_END) - size, 0))
+    return file.read().decode(errors="replace").strip()

@@ -1,0 +1,95 @@
+"""Teams and the hashes of their tokens. They live in a file, which Redis's loss leaves alone."""
+
+import fcntl
+import hashlib
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from groupmesh.runs.storage import read_manifest, write_manifest
+from groupmesh.v1 import teams_pb2 as pb
+from groupmesh_services.access import Caller
+from groupmesh_services.statuses import Refusal
+
+DEFAULTS = {"weight": 1.0, "max_runs": 16, "max_requests": 16384, "max_bytes": 10**12}
+
+
+def _digest(secret: str) -> str:
+    """A fast hash will do, since secrets are long and random."""
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+class Registry:
+    def __init__(self, storage: Path | None) -> None:
+        self._path = storage / "teams.json" if storage else None
+        self._seen: object = None
+        self._content: dict[str, Any] = {"teams": {}, "tokens": {}}
+
+    def teams(self) -> list[pb.Team]:
+        return [
+            pb.Team(name=name, **given) for name, given in sorted(self._read()["teams"].items())
+        ]
+
+    def team(self, name: str) -> pb.Team:
+        if (given := self._read()["teams"].get(name)) is None:
+            raise Refusal(grpc.StatusCode.NOT_FOUND, f"there is no {name}")
+        return pb.Team(name=name, **given)
+
+    def tokens(self) -> list[pb.Token]:
+        return [pb.Token(**given) for given in self._read()["tokens"].values()]
+
+    async def look_up(self, secret: str) -> Caller | None:
+        if (given := self._read()["tokens"].get(_digest(secret))) is None:
+            return None
+        token = pb.Token(**given)
+        return Caller(token.role, self.team(token.team) if token.team else pb.Team())
+
+    def set_team(self, team: pb.Team) -> None:
+        with self._changing() as content:
+            content["teams"][team.name] = {
+                key: getattr(team, key) or value for key, value in DEFAULTS.items()
+            }
+
+    def create_token(self, team: str, role: pb.Role.ValueType) -> tuple[pb.Token, str]:
+        given: dict[str, Any] = {
+            "id": secrets.token_hex(6),
+            "team": team,
+            "role": pb.Role.Name(role),
+        }
+        secret = f"gm{secrets.token_hex(24)}"
+        with self._changing() as content:
+            content["tokens"][_digest(secret)] = given
+        return pb.Token(**given), secret
+
+    def revoke(self, identifier: str) -> None:
+        with self._changing() as content:
+            kept = {
+                key: given for key, given in content["tokens"].items() if given["id"] != identifier
+            }
+            if kept == content["tokens"]:
+                raise Refusal(grpc.StatusCode.NOT_FOUND, f"there is no token {identifier!r:.40}")
+            content["tokens"] = kept
+
+    def _read(self) -> dict[str, Any]:
+        """Another replica may have changed it."""
+        if self._path and self._path.exists():
+            status = self._path.stat()
+            if (seen := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._seen:
+                self._content, self._seen = read_manifest(self._path), seen
+        return self._content
+
+    @contextmanager
+    def _changing(self) -> Iterator[dict[str, Any]]:
+        if not self._path:
+            raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, "the coordinator has no --storage")
+        with self._path.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self._seen = None
+            content = {key: dict(self._read()[key]) for key in ("teams", "tokens")}
+            yield content
+            write_manifest(self._path, content)
+            self._seen = None

@@ -1,0 +1,138 @@
+"""Each team's folder: the files that it has uploaded, and the directories of its runs.
+
+A spec is only ever checked as text here. What it names is imported by the team's own workers.
+"""
+
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from groupmesh.config import Config
+from groupmesh.config.engine import Engine
+from groupmesh.config.loading import validate
+from groupmesh.data.copying import copy_rows
+from groupmesh.errors import UserError, suggest
+from groupmesh.runs.checkpoints import versions
+from groupmesh.runs.directory import RunDescription, RunDirectory
+from groupmesh.runs.resume import conflicts, refusal
+from groupmesh.runs.storage import read_manifest, write_manifest
+from groupmesh_services.statuses import Refusal, require
+
+_FOLDER = re.compile(r"[a-z0-9][a-z0-9-]{0,62}")
+_FILE = re.compile(r"[^/\\\x00-\x1f.{}][^/\\\x00-\x1f{}]{0,80}")
+_NOTE = "submitted.json"
+
+
+class Storage:
+    def __init__(self, root: Path | None, models: Collection[str] = ()) -> None:
+        self._root, self._models = root.resolve() if root else None, models
+
+    def of(self, name: str) -> Path:
+        """The folder of a team or of a run, whose name has been checked."""
+        if not self._root:
+            raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, "the coordinator has no --storage")
+        return _unlinked(self._root / name)
+
+    def bytes_of(self, team: str) -> int:
+        total = 0
+        for folder, _, files in os.walk(self.of(team)):
+            for name in files:
+                with suppress(FileNotFoundError):
+                    total += os.lstat(os.path.join(folder, name)).st_size
+        return total
+
+    def upload(self, team: str, folder: str, name: str) -> Path:
+        require(_FOLDER.fullmatch(folder), "folder must be lower-case letters, digits and -")
+        require(
+            _FILE.fullmatch(name), f"{name!r:.100} is not a plain file name of up to 80 characters"
+        )
+        return self.of(f"{team}/files/{folder}/{name}")
+
+    def install(self, run: str, config_json: str, request_id: str) -> RunDirectory:
+        """Nothing changes unless the spec and every row are good."""
+        team, directory = run.partition("/runs/")[0], RunDirectory(self.of(run))
+        config = self._config(team, config_json, directory)
+        with tempfile.TemporaryDirectory(dir=self.of(team)) as draft:
+            staged = RunDirectory(Path(draft))
+            staged.dataset.mkdir()
+            try:
+                described = RunDescription(
+                    config, copy_rows(config.data.train, config, staged.train_rows)
+                )
+                if config.data.eval:
+                    copy_rows(config.data.eval, config, staged.eval_rows)
+            except UserError as error:
+                raise UserError(str(error).replace(f"{self.of(team)}/files/", "")) from None
+            if directory.description.exists():
+                if changes := conflicts(self.readable(directory).read(), described):
+                    raise refusal(Path(run), changes)
+                if any(step > config.trainer.steps for step, _ in versions(directory.checkpoints)):
+                    raise UserError(f"trainer.steps: {run} has trained more already")
+            directory.root.mkdir(parents=True, exist_ok=True)
+            shutil.rmtree(_unlinked(directory.dataset), ignore_errors=True)
+            staged.dataset.rename(directory.dataset)
+        directory.write(described)
+        write_manifest(directory.root / _NOTE, {"request_id": request_id})
+        return directory
+
+    def readable(self, directory: RunDirectory) -> RunDirectory:
+        """A team's trainer can write in its folder, and must not point us at another's."""
+        if self._root and directory.root.is_relative_to(self._root):
+            _unlinked(directory.description)
+            _unlinked(directory.train_rows)
+        return directory
+
+    def note(self, run: str) -> dict[str, Any]:
+        """What Redis is rebuilt from: the `request_id`, and how the run ended if it has."""
+        with suppress(OSError, ValueError):
+            return read_manifest(self.of(f"{run}/{_NOTE}")) if self._root else {}
+        return {}
+
+    def note_end(self, run: str, **ending: Any) -> None:
+        if note := self.note(run):
+            write_manifest(self.of(f"{run}/{_NOTE}"), note | {"ending": ending})
+
+    def runs(self) -> Iterator[str]:
+        for note in self._root.glob(f"teams/*/runs/*/{_NOTE}") if self._root else ():
+            yield "/".join(note.parts[-5:-1])
+
+    def _config(self, team: str, config_json: str, directory: RunDirectory) -> Config:
+        try:
+            given = json.loads(config_json)
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"config_json is not JSON: {error}") from None
+        require(isinstance(given, dict), "config_json must be an object")
+        if not isinstance(model := given.get("model"), str) or model not in self._models:
+            raise UserError(
+                f"model: this mesh does not serve {model!r:.200}. "
+                f"{suggest(str(model)[:200], self._models)}"
+            )
+        files = self.of(f"{team}/files")
+        config = validate(Config, given | {"output_dir": str(directory.root)}, "the config", files)
+        if config.engine.model_copy(update={"probe": None}) != Engine():
+            raise UserError("engine: a mesh's engines are its operator's to set, `probe` aside")
+        if config.trainer.lora is None:
+            raise UserError(
+                "trainer.lora: shared engines take only adapters. Use `groupmesh train`"
+            )
+        config.engine = config.engine.model_copy(update={"share_gpu": False})
+        for key in ("train", "eval"):
+            for source in getattr(config.data, key) or ():
+                is_ours = isinstance(source, str) and Path(source).parent.parent == files
+                if not is_ours or not _unlinked(Path(source)).is_file():
+                    raise UserError(f"data.{key}: each entry must be a `path` that UploadFile gave")
+        return config
+
+
+def _unlinked(path: Path) -> Path:
+    if path.resolve() != path:
+        raise Refusal(grpc.StatusCode.PERMISSION_DENIED, f"{path.name} is behind a symbolic link")
+    return path

@@ -1,0 +1,80 @@
+"""TeamService: what an operator calls."""
+
+import asyncio
+import math
+
+from groupmesh.v1 import teams_pb2 as pb
+from groupmesh.v1.teams_pb2_grpc import TeamServiceServicer
+from groupmesh_services.access import caller
+from groupmesh_services.coordinator.state import State, check_team, handling
+from groupmesh_services.statuses import Context, require
+
+
+class Teams(TeamServiceServicer):
+    def __init__(self, state: State) -> None:
+        self._state, self._registry = state, state.registry
+
+    async def SetTeam(self, request: pb.SetTeamRequest, context: Context) -> pb.SetTeamResponse:
+        async with handling(context):
+            team = request.team
+            check_team(team.name)
+            require(
+                team.weight == 0 or 1e-3 <= team.weight < math.inf, "weight must be at least 0.001"
+            )
+            require(
+                min(team.max_runs, team.max_requests, team.max_bytes) >= 0, "a quota is negative"
+            )
+            self._registry.set_team(team)
+            self._state.storage.of(team.name).mkdir(parents=True, exist_ok=True)
+            return pb.SetTeamResponse(team=self._registry.team(team.name))
+
+    async def ListTeams(
+        self, request: pb.ListTeamsRequest, context: Context
+    ) -> pb.ListTeamsResponse:
+        return pb.ListTeamsResponse(teams=self._registry.teams(), tokens=self._registry.tokens())
+
+    async def CreateToken(
+        self, request: pb.CreateTokenRequest, context: Context
+    ) -> pb.CreateTokenResponse:
+        async with handling(context):
+            if request.role in (pb.ROLE_MEMBER, pb.ROLE_WORKER):
+                self._registry.team(check_team(request.team))
+            else:
+                require(request.role in (pb.ROLE_ADMIN, pb.ROLE_MONITOR), "role is required")
+                require(not request.team, "an admin or a monitor belongs to no team")
+            token, secret = self._registry.create_token(request.team, request.role)
+            return pb.CreateTokenResponse(token=token, secret=secret)
+
+    async def RevokeToken(
+        self, request: pb.RevokeTokenRequest, context: Context
+    ) -> pb.RevokeTokenResponse:
+        async with handling(context):
+            self._registry.revoke(request.id)
+            return pb.RevokeTokenResponse()
+
+    async def Identify(self, request: pb.IdentifyRequest, context: Context) -> pb.IdentifyResponse:
+        return pb.IdentifyResponse(
+            role=caller().role, team=caller().team if caller().team.name else None
+        )
+
+    async def GetUsage(self, request: pb.GetUsageRequest, context: Context) -> pb.GetUsageResponse:
+        async with handling(context):
+            team, store = self._registry.team(check_team(request.team)).name, self._state.store
+            usage = pb.Usage(
+                **await store.usage(team),
+                stored_bytes=await asyncio.to_thread(self._state.storage.bytes_of, team),
+                active_runs=len(await store.active_runs(team)),
+            )
+            return pb.GetUsageResponse(usage=usage)
+
+    async def ReportUsage(
+        self, request: pb.ReportUsageRequest, context: Context
+    ) -> pb.ReportUsageResponse:
+        async with handling(context):
+            for team, usage in request.usage.items():
+                counts = {
+                    key: getattr(usage, key)
+                    for key in ("requests", "context_tokens", "sampled_tokens")
+                }
+                await self._state.store.add_usage(check_team(team), counts)
+            return pb.ReportUsageResponse()

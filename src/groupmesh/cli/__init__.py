@@ -1,0 +1,53 @@
+"""The `groupmesh` command. Results go to standard output, and all else to standard error.
+
+Each command imports what it needs, so that `--help` and mistakes answer quickly.
+"""
+
+import io
+import logging
+import os
+import signal
+import sys
+
+import typer
+
+from groupmesh.cli import local, shared
+from groupmesh.errors import GroupmeshError
+from groupmesh.terminal import printable
+
+log = logging.getLogger(__name__)
+app = typer.Typer(
+    help="Reinforcement learning for language models, as a mesh of gRPC services.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for commands in (local, shared):
+    app.add_typer(commands.app)
+
+
+class _Terminal(logging.Handler):
+    """Looks up standard error each time, since a progress bar replaces it while it runs."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # As JSON must be.
+    logger = logging.getLogger("groupmesh")
+    logger.addHandler(_Terminal())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    # A shell starts background jobs with SIGINT ignored, and they should still stop cleanly.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        app()
+    except GroupmeshError as error:
+        log.error("%s", error)
+        sys.exit(error.exit_code)

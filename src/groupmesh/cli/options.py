@@ -1,0 +1,20 @@
+"""What the commands have in common."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from groupmesh.terminal import printable_json
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as trainer.steps=2.")
+]
+Address = Annotated[
+    str, typer.Option(envvar="GROUPMESH_ADDRESS", help="The coordinator's host:port.")
+]
+
+
+def print_json(value: Any) -> None:
+    print(printable_json(value))

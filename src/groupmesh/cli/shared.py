@@ -1,0 +1,190 @@
+"""The commands for a mesh that several teams share."""
+
+import logging
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from groupmesh.cli.options import Address, ConfigFile, Overrides, print_json
+from groupmesh.errors import GroupmeshError, UserError
+from groupmesh.tether import python_module
+
+if TYPE_CHECKING:
+    from groupmesh.client import Client
+
+log = logging.getLogger(__name__)
+app = typer.Typer()
+runs_app = typer.Typer(
+    help="Runs on a shared mesh. GROUPMESH_TOKEN holds your token.", no_args_is_help=True
+)
+teams_app = typer.Typer(help="Teams and their tokens, for an admin.", no_args_is_help=True)
+app.add_typer(runs_app, name="runs")
+app.add_typer(teams_app, name="teams")
+
+Team = Annotated[str | None, typer.Option(help="For an admin: whose runs.")]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="Its id or its whole name.")]
+Service = Literal["coordinator", "gateway", "engine", "agent-loop", "reward", "trainer"]
+Role = Literal["member", "worker", "admin", "monitor"]
+
+
+@app.command()
+def up(
+    settings: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="model, dtype and engine.*")
+    ] = None,
+    folder: Annotated[Path, typer.Option(help="For its runs, tokens and logs.")] = Path("mesh"),
+    team: Annotated[list[str] | None, typer.Option(help="Give it once for each team.")] = None,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The coordinator's. 0 takes any.")
+    ] = 7470,
+) -> None:
+    """Start a mesh on loopback, with workers for each team and no run."""
+    from groupmesh.local.up import up
+
+    up(folder.absolute(), settings or [], team or ["default"], port, print_json)
+
+
+@app.command(
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+    add_help_option=False,
+)
+def serve(role: Service, context: typer.Context) -> None:
+    """Run one service. `groupmesh serve ROLE --help` lists its options."""
+    module = (
+        "groupmesh_trainer" if role == "trainer" else f"groupmesh_services.{role.replace('-', '_')}"
+    )
+    command = python_module(module, *context.args)
+    os.execv(command[0], command)
+
+
+def _client(address: str, team: str | None) -> "Client":
+    from groupmesh.client import Client
+
+    return Client(address, team=team)
+
+
+def _print(message: Any, *without: str) -> None:
+    from google.protobuf.json_format import MessageToDict
+
+    fields = MessageToDict(
+        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )
+    for field in message.DESCRIPTOR.fields:  # Protobuf's JSON puts 64-bit numbers in quotes.
+        if type(value := getattr(message, field.name)) is int and not field.enum_type:
+            fields[field.name] = value
+    print_json({key: value for key, value in fields.items() if key not in without})
+
+
+@runs_app.command()
+def submit(
+    config: ConfigFile,
+    address: Address,
+    overrides: Overrides = None,
+    name: Annotated[
+        str, typer.Option(help="The run's id. That of one that has ended resumes it.")
+    ] = "",
+    request_id: Annotated[
+        str, typer.Option(help="Sending the same one again makes no second run.")
+    ] = "",
+    team: Team = None,
+) -> None:
+    """Upload a config's data and code, and queue its run."""
+    print(_client(address, team).submit(config, overrides or (), name, request_id).name)
+
+
+@runs_app.command("list")
+def list_runs(address: Address, team: Team = None) -> None:
+    """Print a line for each of the team's runs."""
+    for run in _client(address, team).runs():
+        _print(run, "config_json", "metrics", "policy", "directory")
+
+
+@runs_app.command()
+def show(run: RunName, address: Address, team: Team = None) -> None:
+    """Print a run, with its config and its last step's metrics."""
+    _print(_client(address, team).get(run))
+
+
+@runs_app.command()
+def watch(run: RunName, address: Address, team: Team = None) -> None:
+    """Follow a run until it ends. Exits 0 only if it succeeded."""
+    from groupmesh.config import Config
+    from groupmesh.local.progress import step_line
+    from groupmesh.v1.runs_pb2 import RUN_STATE_SUCCEEDED
+
+    shown = 0
+    for state in _client(address, team).watch(run):
+        if state.metrics and state.step != shown:
+            steps = Config.model_validate_json(state.config_json).trainer.steps
+            log.info("%s", step_line(shown := state.step, steps, state.metrics))
+    _print(state, "config_json", "policy")
+    if state.state != RUN_STATE_SUCCEEDED:
+        raise (UserError if state.user_error else GroupmeshError)(state.error or "it was cancelled")
+
+
+@runs_app.command()
+def cancel(run: RunName, address: Address, team: Team = None) -> None:
+    """End a run. It keeps its last checkpoint."""
+    _print(_client(address, team).cancel(run), "config_json", "metrics", "policy", "directory")
+
+
+@runs_app.command()
+def usage(address: Address, team: Team = None) -> None:
+    """Print the team's requests, tokens and stored bytes."""
+    _print(_client(address, team).usage())
+
+
+def _admin(address: str, method: str, **fields: Any) -> Any:
+    from groupmesh.v1 import teams_pb2
+
+    client = _client(address, None)
+    return client._call(
+        getattr(client._teams, method), getattr(teams_pb2, f"{method}Request")(**fields)
+    )
+
+
+Quota = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="0 is the default.")]
+
+
+@teams_app.command("set")
+def set_team(
+    name: str,
+    address: Address,
+    weight: Annotated[float, typer.Option(help="Its share of tokens while engines are full.")] = 1,
+    max_runs: Quota = 0,
+    max_requests: Quota = 0,
+    max_bytes: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="0 is the default.")] = 0,
+) -> None:
+    """Create a team, or replace its settings."""
+    quotas = {"max_runs": max_runs, "max_requests": max_requests, "max_bytes": max_bytes}
+    _print(
+        _admin(address, "SetTeam", team={"name": f"teams/{name}", "weight": weight, **quotas}).team
+    )
+
+
+@teams_app.command("list")
+def list_teams(address: Address) -> None:
+    """Print every team, and the ids of the tokens."""
+    _print(_admin(address, "ListTeams"))
+
+
+@teams_app.command()
+def token(
+    role: Role,
+    address: Address,
+    team: Annotated[str | None, typer.Option(help="For a member or a worker.")] = None,
+) -> None:
+    """Print a new token. It cannot be shown again."""
+    made = _admin(
+        address, "CreateToken", team=team and f"teams/{team}", role=f"ROLE_{role.upper()}"
+    )
+    log.info("To revoke it: groupmesh teams revoke %s", made.token.id)
+    print(made.secret)
+
+
+@teams_app.command()
+def revoke(token_id: str, address: Address) -> None:
+    """Stop taking a token."""
+    _admin(address, "RevokeToken", id=token_id)

@@ -1,0 +1,187 @@
+"""A small blocking client of a shared mesh. See docs/teams.md."""
+
+import glob
+import hashlib
+import json
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import grpc
+
+from groupmesh import rpc
+from groupmesh.config import Config, load_config
+from groupmesh.errors import GroupmeshError, UserError
+from groupmesh.v1 import runs_pb2 as pb
+from groupmesh.v1.runs_pb2_grpc import RunServiceStub
+from groupmesh.v1.teams_pb2 import GetUsageRequest, IdentifyRequest, Usage
+from groupmesh.v1.teams_pb2_grpc import TeamServiceStub
+
+__all__ = ["Client"]
+_CHUNK_BYTES = 2**20
+_PATIENCE_SECONDS = 10
+_OUR_FAULTS = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
+
+
+class Client:
+    """A run is given by its id or its whole name. A refusal raises UserError."""
+
+    def __init__(self, address: str, token: str | None = None, team: str | None = None) -> None:
+        """The token defaults to GROUPMESH_TOKEN. Only an admin has to name a team."""
+        self._address, self._team = address, team
+        self._channel = rpc.connect_blocking(address, token)
+        self._runs, self._teams = RunServiceStub(self._channel), TeamServiceStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        self._channel.close()
+
+    @property
+    def parent(self) -> str:
+        if self._team is None:
+            if not (name := self._call(self._teams.Identify, IdentifyRequest()).team.name):
+                raise UserError("this token belongs to no team, so name one")
+            self._team = str(name).removeprefix("teams/")
+        return f"teams/{self._team}"
+
+    def submit(
+        self,
+        config: str | Path,
+        overrides: Sequence[str] = (),
+        run_id: str = "",
+        request_id: str = "",
+    ) -> pb.Run:
+        """Uploads the data, and the code that the config names with the files beside it.
+
+        The same `request_id` makes one run. The `run_id` of one that has ended resumes it.
+        """
+        loaded = load_config(Path(config), ["output_dir=unused", *overrides])
+        request = pb.CreateRunRequest(
+            parent=self.parent,
+            run_id=run_id,
+            request_id=request_id or secrets.token_hex(16),
+            config_json=json.dumps(self._with_uploads(loaded)),
+        )
+        run: pb.Run = self._call(self._runs.CreateRun, request).run
+        return run
+
+    def get(self, run: str) -> pb.Run:
+        found: pb.Run = self._call(self._runs.GetRun, pb.GetRunRequest(name=self._name(run))).run
+        return found
+
+    def runs(self) -> Iterator[pb.Run]:
+        request = pb.ListRunsRequest(parent=self.parent)
+        while True:
+            page = self._call(self._runs.ListRuns, request)
+            yield from page.runs
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def watch(self, run: str) -> Iterator[pb.Run]:
+        """The run now and at each change, until it ends. It outlasts a broken connection."""
+        last = self.get(run)
+        yield last
+        while last.state in (pb.RUN_STATE_PENDING, pb.RUN_STATE_RUNNING):
+            try:
+                for response in self._runs.WatchRun(pb.WatchRunRequest(name=last.name)):
+                    if response.run != last:
+                        yield (last := response.run)
+            except grpc.RpcError as error:
+                # A coordinator whose Redis was wiped is about to restore the run.
+                if not rpc.is_outage(error) and error.code() != grpc.StatusCode.NOT_FOUND:
+                    raise self._refusal(error) from None
+                time.sleep(0.5)
+
+    def cancel(self, run: str) -> pb.Run:
+        ended: pb.Run = self._call(
+            self._runs.CancelRun, pb.CancelRunRequest(name=self._name(run))
+        ).run
+        return ended
+
+    def usage(self) -> Usage:
+        used: Usage = self._call(self._teams.GetUsage, GetUsageRequest(team=self.parent)).usage
+        return used
+
+    def _name(self, run: str) -> str:
+        return run if run.startswith("teams/") else f"{self.parent}/runs/{run}"
+
+    def _with_uploads(self, config: Config) -> dict[str, Any]:
+        spec = config.model_dump(mode="json", exclude={"output_dir"})
+        for key in ("train", "eval"):
+            if sources := spec["data"][key]:
+                files = [file for source in sources for file in _data_files(key, source)]
+                spec["data"][key] = [f"{self._upload([file])}/{file.name}" for file in files]
+        folders: dict[Path, str] = {}
+
+        def uploaded(name: str) -> str:
+            file = Path(name.rpartition(".py:")[0] + ".py" if ".py:" in name else name)
+            if not file.is_absolute():
+                return name  # Built in.
+            if not file.is_file():
+                raise UserError(f"{file}: no such file")
+            if file.parent not in folders:
+                beside = (
+                    path for kind in ("py", "yaml", "yml") for path in file.parent.glob(f"*.{kind}")
+                )
+                folders[file.parent] = self._upload(sorted(beside))
+            return folders[file.parent] + name.removeprefix(str(file.parent))
+
+        for entry in (*spec["reward"], *spec["tools"]):
+            entry["name"] = uploaded(entry["name"])
+        for section, key in (("rollout", "agents"), ("algorithm", "plugins")):
+            spec[section][key] = list(map(uploaded, spec[section][key]))
+        return spec
+
+    def _upload(self, files: list[Path]) -> str:
+        """Into a folder that is named for their contents, which it returns."""
+        digest = hashlib.sha256()
+        for file in files:
+            with file.open("rb") as content:
+                digest.update(file.name.encode() + hashlib.file_digest(content, "sha256").digest())
+        folder, parent = digest.hexdigest()[:32], self.parent
+
+        def chunks(file: Path) -> Iterator[pb.UploadFileRequest]:
+            yield pb.UploadFileRequest(
+                parent=parent, folder=folder, name=file.name, size=file.stat().st_size
+            )
+            with file.open("rb") as content:
+                while chunk := content.read(_CHUNK_BYTES):
+                    yield pb.UploadFileRequest(content=chunk)
+
+        for file in files:
+            self._call(lambda path: self._runs.UploadFile(chunks(path)), file)
+        return folder
+
+    def _call(self, method: Callable[[Any], Any], request: object) -> Any:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                return method(request)
+            except grpc.RpcError as error:
+                if not rpc.is_outage(error) or time.monotonic() > deadline:
+                    raise self._refusal(error) from None
+            time.sleep(0.25)
+
+    def _refusal(self, error: Any) -> GroupmeshError:
+        if error.code() in _OUR_FAULTS:
+            return GroupmeshError(f"the mesh at {self._address} does not answer: {error.details()}")
+        return UserError(error.details())
+
+
+def _data_files(key: str, source: Any) -> list[Path]:
+    if not isinstance(source, str):
+        raise UserError(f"data.{key}: a mesh takes files. Save the Hugging Face dataset as one")
+    found = (
+        [Path(source)]
+        if Path(source).is_file()
+        else sorted(map(Path, glob.glob(source, recursive=True)))
+    )
+    if not (files := [path for path in found if path.is_file()]):
+        raise UserError(f"{source}: no such file")
+    return files

@@ -1,0 +1,47 @@
+"""This process's token and certificates. They come from the environment, to stay out of `ps`."""
+
+import os
+from pathlib import Path
+
+import grpc
+
+from groupmesh.errors import UserError
+
+TOKEN = "GROUPMESH_TOKEN"
+
+
+def _file(variable: str) -> bytes | None:
+    try:
+        return Path(path).read_bytes() if (path := os.environ.get(variable)) else None
+    except OSError as error:
+        raise UserError(f"{variable}: {error.filename}: {error.strerror}") from None
+
+
+def own_token() -> str:
+    """Empty if there is none."""
+    token = (
+        os.environ.get(TOKEN) or (_file(f"{TOKEN}_FILE") or b"").decode(errors="replace")
+    ).strip()
+    if not (token.isascii() and token.isprintable()):
+        raise UserError(f"{TOKEN} is not a token")
+    return token
+
+
+def for_client() -> grpc.ChannelCredentials | None:
+    if (authority := _file("GROUPMESH_TLS_CA")) is None:
+        return None
+    return grpc.ssl_channel_credentials(
+        authority, _file("GROUPMESH_TLS_KEY"), _file("GROUPMESH_TLS_CERT")
+    )
+
+
+def for_server() -> grpc.ServerCredentials | None:
+    key, certificate = _file("GROUPMESH_TLS_KEY"), _file("GROUPMESH_TLS_CERT")
+    clients = _file("GROUPMESH_TLS_CLIENT_CA")
+    if not (key or certificate or clients):
+        return None
+    if not key or not certificate:
+        raise UserError("TLS needs both GROUPMESH_TLS_CERT and GROUPMESH_TLS_KEY")
+    return grpc.ssl_server_credentials(
+        [(key, certificate)], clients, require_client_auth=bool(clients)
+    )

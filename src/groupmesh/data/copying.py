@@ -1,0 +1,33 @@
+"""Makes a run's own copy of its rows, and refuses those that its reward could not score."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from groupmesh.config import Config
+from groupmesh.config.schema import HubDataset
+from groupmesh.data.rows import Row, read_rows
+from groupmesh.data.snapshot import write_snapshot
+from groupmesh.errors import UserError
+
+Sources = Sequence[str | HubDataset]
+
+
+def copy_rows(sources: Sources, config: Config, destination: Path) -> str:
+    """Returns their digest."""
+
+    def scorable() -> Iterator[tuple[str, Row]]:
+        for where, row in read_rows(sources, config.data):
+            source = row.get("data_source", "")
+            terms = [term for term in config.reward if term.applies_to(source)]
+            if not terms:
+                raise UserError(f"{where}: no term of `reward` covers the data_source {source!r}")
+            if row["ground_truth"] is None and (
+                needy := [t for t in terms if t.needs_ground_truth]
+            ):
+                raise UserError(
+                    f"{where}: no answer, which the reward {needy[0].name!r} needs. "
+                    "Put it in `answer`, or name its column in data.answer_key"
+                )
+            yield where, row
+
+    return write_snapshot(destination, scorable())

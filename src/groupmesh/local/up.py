@@ -1,0 +1,102 @@
+"""`groupmesh up`: the shared services, and each team's workers, on this machine."""
+
+import asyncio
+import logging
+import os
+import secrets
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from groupmesh import credentials, rpc
+from groupmesh.config.loading import engine_config
+from groupmesh.demo import MODEL
+from groupmesh.errors import UserError
+from groupmesh.local.mesh import Mesh, scratch_folder
+from groupmesh.local.ports import is_listening
+from groupmesh.models.files import locate_model
+from groupmesh.runs.directory import RunDirectory
+from groupmesh.v1 import teams_pb2 as pb
+from groupmesh.v1.teams_pb2_grpc import TeamServiceStub
+
+log = logging.getLogger(__name__)
+
+
+def up(
+    folder: Path,
+    settings: Sequence[str],
+    teams: Sequence[str],
+    port: int,
+    emit: Callable[[Any], None],
+) -> None:
+    """Until it is interrupted. The folder keeps teams, tokens and runs for the next time."""
+    config = engine_config([f"model={MODEL}", *settings])
+    if port and is_listening(f"127.0.0.1:{port}"):
+        raise UserError(f"--port: {port} is in use")
+    locate_model(config.model, config.model_revision)
+    tokens, storage = folder / "tokens", folder / "storage"
+    with RunDirectory(folder).locked(), scratch_folder() as scratch:
+        tokens.mkdir(mode=0o700, exist_ok=True)
+        if not (tokens / "admin").exists():
+            _write_secret(tokens / "admin", f"gm{secrets.token_hex(24)}")
+        with Mesh(
+            scratch, folder / "logs", queues=True, token=(tokens / "admin").read_text().strip()
+        ) as mesh:
+            if port:
+                mesh.address["coordinator"] = f"127.0.0.1:{port}"
+            mesh.start_coordinator(
+                folder / "redis", f"--storage={storage}", f"--models={config.model}"
+            )
+            mesh.start_engines(config, f"--storage={storage}")
+            for team in dict.fromkeys(teams):
+                mesh.supervisor.watch(_enrol(mesh.address["coordinator"], team, tokens))
+                mesh.start_team(
+                    team, {credentials.TOKEN: (tokens / f"{team}.worker").read_text().strip()}
+                )
+            mesh.wait_for("gateway", *mesh.engines)
+            mesh.supervisor.recovery = config.recovery
+            emit(
+                {
+                    "address": mesh.address["coordinator"],
+                    "gateway": mesh.address["gateway"],
+                    "base_url": mesh.base_url,
+                    "tokens": tokens,
+                }
+            )
+            sys.stdout.flush()
+            log.info(
+                "export GROUPMESH_ADDRESS=%s GROUPMESH_TOKEN_FILE=%s",
+                mesh.address["coordinator"],
+                tokens / f"{teams[0]}.member",
+            )
+            try:
+                mesh.supervisor.watch(asyncio.Event().wait())
+            except KeyboardInterrupt:
+                mesh.stop_trainers()
+                raise
+
+
+async def _enrol(coordinator: str, team: str, tokens: Path) -> None:
+    async with rpc.connect(coordinator) as channel:
+        stub, name = TeamServiceStub(channel), f"teams/{team}"
+        if name not in (
+            known.name for known in (await rpc.call(stub.ListTeams, pb.ListTeamsRequest())).teams
+        ):
+            try:
+                await rpc.call(stub.SetTeam, pb.SetTeamRequest(team=pb.Team(name=name)))
+            except grpc.aio.AioRpcError as error:
+                raise UserError(f"--team: {error.details()}") from None
+        for role in ("member", "worker"):
+            if not (path := tokens / f"{team}.{role}").exists():
+                request = pb.CreateTokenRequest(
+                    team=name, role=pb.Role.Value(f"ROLE_{role.upper()}")
+                )
+                _write_secret(path, (await rpc.call(stub.CreateToken, request)).secret)
+
+
+def _write_secret(path: Path, secret: str) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        print(secret, file=file)

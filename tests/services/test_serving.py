@@ -1,0 +1,54 @@
+import os
+import subprocess
+
+import pytest
+from grpc.aio import AioRpcError
+
+from groupmesh import rpc
+from groupmesh.v1.generation_pb2 import GenerateRequest
+from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
+from tests.support.commands import groupmesh
+from tests.support.engines import ScriptedEngine
+
+
+def test_serving_beyond_loopback_needs_a_token():
+    environment = {
+        key: value for key, value in os.environ.items() if not key.startswith("GROUPMESH")
+    }
+    for option in ("--listen", "--http"):
+        refused = groupmesh("serve", "gateway", f"{option}=0.0.0.0:0", code=2, env=environment)
+        assert "anyone could use 0.0.0.0:0" in refused.stderr
+
+
+async def test_tls_with_client_certificates(serve, tmp_path, monkeypatch):
+    key, certificate = str(tmp_path / "key"), str(tmp_path / "certificate")
+    request = [
+        "req",
+        "-x509",
+        "-newkey",
+        "rsa:2048",
+        "-nodes",
+        "-subj",
+        "/CN=mesh",
+        "-addext",
+        "subjectAltName=DNS:mesh",
+    ]
+    subprocess.run(
+        ["openssl", *request, "-keyout", key, "-out", certificate], check=True, capture_output=True
+    )
+    for name, value in {
+        "KEY": key,
+        "CERT": certificate,
+        "CA": certificate,
+        "CLIENT_CA": certificate,
+        "NAME": "mesh",
+    }.items():
+        monkeypatch.setenv(f"GROUPMESH_TLS_{name}", value)
+    address, channel = await serve(ScriptedEngine())
+    assert await GenerationServiceStub(channel).Generate(GenerateRequest()).read()
+    for dropped in (["KEY", "CERT"], ["CA"]):
+        for name in dropped:
+            monkeypatch.delenv(f"GROUPMESH_TLS_{name}")
+        async with rpc.connect(address) as channel:
+            with pytest.raises(AioRpcError):
+                await GenerationServiceStub(channel).Generate(GenerateRequest()).read()

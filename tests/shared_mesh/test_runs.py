@@ -1,0 +1,117 @@
+import json
+import re
+import shutil
+import urllib.request
+from pathlib import Path
+
+import openai
+import pytest
+
+from groupmesh.errors import UserError
+from groupmesh.v1 import runs_pb2
+from tests.support.builders import ROOT, read_lines
+from tests.support.commands import Project, wait_for
+
+
+def test_two_teams_train_on_one_engine_and_both_improve(mesh, trained):
+    for team, run in trained.items():
+        lines = read_lines(Path(run.directory, "metrics.jsonl"))
+        rewards = [line["reward_mean"] for line in lines]
+        assert sum(rewards[-3:]) / 3 > sum(rewards[:3]) / 3 + 0.05
+        assert max(line["logprob_gap"] for line in lines) < 1e-4
+        sampled = sum(line["sampled_tokens"] for line in lines)
+        wait_for(lambda: mesh.client(team).usage().sampled_tokens >= sampled)  # noqa: B023
+
+
+def test_one_trace_follows_a_group_and_the_step_links_to_it(mesh, trained):
+    wait_for(lambda: sum(span.name == "train step" for _, span in mesh.spans.spans) >= 24)
+    step = next(span for _, span in mesh.spans.spans if span.name == "train step")
+    assert len(step.links) == 4
+    trace = [
+        (service, span)
+        for service, span in mesh.spans.spans
+        if span.trace_id == step.links[0].trace_id
+    ]
+    roles = ("coordinator", "agent-loop", "gateway", "engine", "reward")
+    assert {service for service, _ in trace} == {f"groupmesh-{role}" for role in roles}
+    ids = {span.span_id for _, span in trace}
+    assert [span.name for _, span in trace if span.parent_span_id not in ids] == ["claim to sample"]
+    keys = {attribute.key for _, span in trace for attribute in span.attributes}
+    assert "gen_ai.usage.output_tokens" in keys and "Say" not in str(trace)
+    logged = read_lines(mesh.folder / "logs/red.reward.log") + read_lines(
+        mesh.folder / "logs/blue.reward.log"
+    )
+    assert step.links[0].trace_id.hex() in {line.get("trace_id") for line in logged}
+
+
+def test_a_teams_key_chats_with_its_latest_policy_in_the_clients_trace(mesh, trained):
+    client = openai.OpenAI(base_url=mesh.base_url, api_key=mesh.token("red.member"))
+    assert "main" in [model.id for model in client.models.list()]
+    request = {
+        "messages": [{"role": "user", "content": "Say 1"}],
+        "max_tokens": 8,
+        "temperature": 0,
+    }
+    headers = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
+    reply = client.chat.completions.create(model="main", extra_headers=headers, **request)
+    assert sum(map(str.islower, reply.choices[0].message.content)) >= 4
+    wait_for(lambda: sum(span.trace_id.hex() == "ab" * 16 for _, span in mesh.spans.spans) == 2)
+    with pytest.raises(openai.PermissionDeniedError):
+        client.chat.completions.create(model="teams/blue/runs/main", **request)
+
+
+def test_a_hung_reward_holds_up_no_other_team_and_quotas_and_request_ids_hold(
+    mesh, trained, tmp_path
+):
+    hung, fine = Project(tmp_path / "a", mesh.model), Project(tmp_path / "b", mesh.model)
+    (hung.folder / "reward.py").write_text("import time\ndef compute_score(**row): time.sleep(999)")
+    red = mesh.client("red")
+    mesh.command("admin", "teams", "set", "red", "--max-runs=1")
+    stuck = red.submit(hung.config, request_id="once")
+    assert red.submit(hung.config, request_id="once").name == stuck.name
+    with pytest.raises(UserError, match="has its 1 runs"):
+        red.submit(fine.config)
+    *_, other = mesh.client("blue").watch(mesh.client("blue").submit(fine.config).name)
+    assert other.state == runs_pb2.RUN_STATE_SUCCEEDED and red.get(stuck.name).step == 0
+    assert red.cancel(stuck.name).state == runs_pb2.RUN_STATE_CANCELLED
+    mesh.command("admin", "teams", "set", "red", "--max-bytes=10")
+    with pytest.raises(UserError, match="may store 10 bytes"):
+        red.submit(fine.config)
+    mesh.command("admin", "teams", "set", "red")
+    assert len(mesh.command("red.member", "runs", "list").stdout.splitlines()) == 2
+
+
+def test_the_dashboards_metrics_exist_and_need_a_monitors_token(mesh, trained):
+    def scrape(token):
+        request = urllib.request.Request(
+            mesh.base_url.replace("v1", "metrics"), headers={"Authorization": f"Bearer {token}"}
+        )
+        return urllib.request.urlopen(request).read().decode()
+
+    with pytest.raises(OSError, match="403"):
+        scrape(mesh.token("red.member"))
+    monitor = mesh.command("admin", "teams", "token", "monitor").stdout.strip()
+    assert 'groupmesh_tokens_total{kind="sampled",team="blue"}' in scrape(monitor)
+    source = "".join(path.read_text() for path in (ROOT / "services").rglob("*.py"))
+    for panel in json.loads((ROOT / "docker/grafana-dashboard.json").read_text())["panels"]:
+        for name in re.findall(r"groupmesh_\w+", panel["targets"][0]["expr"]):
+            assert f'"{name.removesuffix("_total")}"' in source
+
+
+def test_runs_and_tokens_outlast_the_loss_of_redis_and_a_watch_outlasts_the_coordinator(
+    mesh, trained, tmp_path
+):
+    blue = mesh.client("blue")
+    project = Project(tmp_path, mesh.model, trainer__steps=30)
+    watching = blue.watch(blue.submit(project.config, run_id="long").name)
+    next(run for run in watching if run.step >= 2)
+    (redis := mesh.find("redis-server")).suspend()
+    shutil.rmtree(mesh.folder / "redis/appendonlydir")
+    redis.kill()
+    mesh.find("groupmesh_services.coordinator").kill()
+    *_, last = watching
+    assert (last.state, last.step) == (runs_pb2.RUN_STATE_SUCCEEDED, 30)
+    assert blue.get("main").state == runs_pb2.RUN_STATE_SUCCEEDED
+    assert [line["slot"] for line in read_lines(Path(last.directory, "ledger.jsonl"))] == list(
+        range(120)
+    )

@@ -55,7 +55,7 @@ def cache_hits(config: Path, engine: list[str]) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("vllm", type=Path, help="the program")
-    parser.add_argument("--steps", type=int, default=14)
+    parser.add_argument("--steps", type=int, default=10)
     add_data_argument(parser)
     arguments = parser.parse_args()
     engine, passed = ["engine.kind=vllm", f"engine.command={arguments.vllm.absolute()}"], True

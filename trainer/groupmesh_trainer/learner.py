@@ -47,7 +47,7 @@ class Learner:
     def publish(self, folder: Path, version: PolicyVersion) -> PolicyVersion:
         """Full weights are rounded to the precision that engines use."""
         if self._probes:
-            version.probe.CopyFrom(make_probe(self.policy, self._latest))
+            version.probe.CopyFrom(make_probe(self.policy, self._latest, self._config))
         tensors = self.policy.gather(exact=False)
         if self._ranks.rank:
             return version

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from groupmesh.config import Config
 from groupmesh.v1.types_pb2 import Probe
 from groupmesh_trainer.episodes import Branch, Episode
 from groupmesh_trainer.policy import Policy
@@ -14,7 +15,7 @@ _TOLERANCE = {torch.float32: 0.005, torch.float16: 0.05, torch.bfloat16: 0.15}
 
 
 @torch.no_grad()
-def make_probe(policy: Policy, episodes: Sequence[Episode]) -> Probe:
+def make_probe(policy: Policy, episodes: Sequence[Episode], config: Config) -> Probe:
     """From the episode that moved the weights most, where the model is least sure."""
     branch = Branch((1,), tuple(range(2, 2 + _PLACES)), tuple(range(_PLACES)))
     if episodes:
@@ -22,9 +23,11 @@ def make_probe(policy: Policy, episodes: Sequence[Episode]) -> Probe:
     prompt, tokens = branch.prompt[-_TOKENS * 2 // 3 :], branch.tokens[: _TOKENS // 3]
     likeliest = policy.likeliest(Branch(prompt, tokens, tuple(range(len(tokens)))))
     places = likeliest.argsort()[:_PLACES].tolist()
+    # A server that somebody else started may round more coarsely than we do.
+    is_unknown = config.engine.urls and config.dtype == "auto"
     return Probe(
         token_ids=prompt + tokens,
         lengths=[len(prompt) + place for place in places],
         logprobs=likeliest[places].tolist(),
-        tolerance=_TOLERANCE[policy.dtype],
+        tolerance=_TOLERANCE[torch.bfloat16 if is_unknown else policy.dtype],
     )

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import subprocess
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -27,6 +28,19 @@ _ENVIRONMENT = {
 _ON_A_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
+def _dtype(config: Config) -> str:
+    """vLLM's own `auto` is the model's, which the trainer may not have. Another process asks
+    torch, so that this one need not hold it."""
+    if config.dtype != "auto":
+        return config.dtype
+    program = "import groupmesh.models.loading as m; print(m.pick_dtype('auto', m.pick_device()))"
+    return (
+        subprocess.check_output([sys.executable, "-P", "-c", program], text=True)
+        .split(".")[-1]
+        .strip()
+    )
+
+
 def serve_arguments(model: Path, config: Config, on_gpu: bool) -> list[str]:
     settings, rollout, lora = config.engine, config.rollout, config.trainer.lora
     length = rollout.prompt_length + rollout.response_length
@@ -35,7 +49,7 @@ def serve_arguments(model: Path, config: Config, on_gpu: bool) -> list[str]:
         f"--served-model-name={settings.served_model or config.model}",
         f"--max-model-len={min(length, model_limits(model).context or length)}",
         f"--max-num-seqs={settings.max_requests}",
-        f"--dtype={config.dtype}",
+        f"--dtype={_dtype(config)}",
         "--generation-config=vllm",
         "--logprobs-mode=processed_logprobs",
         "--enable-scale-out",

@@ -25,7 +25,7 @@ class Measured:
 
 
 def measure(command: list[str], log: Path) -> Measured:
-    """Memory is the resident size summed over all processes, so shared pages count each time."""
+    """Memory is summed over all processes, with each shared page counted once (PSS)."""
     started, peak = time.monotonic(), 0
     output = log.with_suffix(".out")
     with log.open("w") as errors, output.open("w") as results:
@@ -33,9 +33,9 @@ def measure(command: list[str], log: Path) -> Measured:
         while process.poll() is None:
             with suppress(psutil.Error):
                 members = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in members))
+                peak = max(peak, sum(member.memory_full_info().pss for member in members))
             with suppress(psutil.TimeoutExpired):
-                process.wait(0.25)
+                process.wait(0.5)
     if process.wait():
         raise subprocess.SubprocessError(f"{command} failed:\n{log.read_text()[-3000:]}")
     return Measured(time.monotonic() - started, peak / 1e9, output.read_text())

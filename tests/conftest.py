@@ -6,11 +6,9 @@ import pytest
 import torch
 
 from groupmesh import rpc
-from groupmesh.local.ports import Ports, is_listening
-from groupmesh.local.redis_server import configure_redis
-from groupmesh.local.supervisor import Supervisor
 from groupmesh_services.serving import start_server
 from tests.support.models import make_model
+from tests.support.redis_servers import RedisServer
 
 torch.set_num_threads(1)
 
@@ -33,20 +31,6 @@ def roomy(tiny, tmp_path_factory):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 10_000}))
     return folder
-
-
-class RedisServer:
-    def __init__(self, folder):
-        self._ports, self._supervisor = Ports(), Supervisor(folder)
-        self.address = self._ports.reserve()
-        self.command, self.url = configure_redis(self.address, folder / 'a "data" földer', folder)
-
-    def start(self):
-        self._supervisor.start("redis", self.command)
-        self._supervisor.wait_until(lambda: is_listening(self.address))
-
-    def kill(self):
-        self._supervisor.stop(["redis"], grace_seconds=0)
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from groupmesh_trainer.policy import Policy
 from groupmesh_trainer.ranks import Ranks
 
 PerEpisode = dict[Episode, Tensor]
+# In half precision.
 _TOKENS_BEYOND_PROMPT = {"cpu": 384, "cuda": 8192}
 _FILLER = Episode(-1, (Branch((0,), (0, 0), (1,)),), (0.0,), 0.0)
 
@@ -111,7 +112,10 @@ class Updater:
         if settings.micro_batch_size:
             return batching.by_count(share, settings.micro_batch_size)
         prompt = max((len(b.prompt) for episode in share for b in episode.branches), default=0)
-        default = prompt + _TOKENS_BEYOND_PROMPT[self._policy.device.type]
+        default = (
+            prompt
+            + _TOKENS_BEYOND_PROMPT[self._policy.device.type] * 2 // self._policy.dtype.itemsize
+        )
         return batching.by_tokens(
             share, settings.micro_batch_tokens or default, self._policy.packed
         )

@@ -25,7 +25,12 @@ _ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
 }
-_ON_A_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+_ON_A_CPU = {
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # Its further processes poll each other, and so take the cores that should compute.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
 
 
 def _dtype(config: Config) -> str:

@@ -67,6 +67,7 @@ def test_the_cpu_image_builds_and_trains_a_step_without_root(tiny, tmp_path, rec
         wheels,
         ".[mcp]",
         "hatchling",
+        "async-timeout",  # redis needs it on Debian's Python, which is older than ours.
         cwd=ROOT,
     )
     (root / "etc/pip.conf").write_text("[global]\nno-index = true\nfind-links = /wheels\n")

@@ -70,7 +70,7 @@ def test_a_real_api_server_takes_every_pod_under_restricted_security(kubectl, re
                     "spec": spec,
                 }
                 kubectl("create", "--dry-run=server", "-f-", input=json.dumps(pod))
-    del spec["securityContext"]
+    del pod["spec"]["securityContext"]
     with pytest.raises(AssertionError, match="violates PodSecurity"):
         kubectl("create", "--dry-run=server", "-f-", input=json.dumps(pod))
     record_property("figures", f"{len(found)} objects in each overlay")

@@ -56,12 +56,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("vllm", type=Path, help="the program")
     parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--only", choices=VARIANTS, help="train just this way")
     add_data_argument(parser)
     arguments = parser.parse_args()
     engine, passed = ["engine.kind=vllm", f"engine.command={arguments.vllm.absolute()}"], True
     with scratch_folder() as folder:
         config = arithmetic_config(folder, arguments.data)
-        for name, overrides in VARIANTS.items():
+        for name in [arguments.only] if arguments.only else VARIANTS:
+            overrides = VARIANTS[name]
             run = [
                 str(config),
                 *engine,

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
@@ -20,6 +21,7 @@ from groupmesh_services.statuses import Refusal
 log = logging.getLogger(__name__)
 Key = tuple[str, str]
 _IDLE_ADAPTERS = 4
+_REFUSED_SECONDS = 30
 
 
 def key_of(policy: PolicyVersion) -> Key:
@@ -45,6 +47,8 @@ class Policies:
         self._idle.set()
         self._awake.set()
         self._draining = False
+        # The last weights that failed their probe, and until when that verdict stands.
+        self._refused: tuple[Key, float, Refusal | None] = ("", ""), 0.0, None
 
     @property
     def uris(self) -> list[str]:
@@ -113,12 +117,17 @@ class Policies:
         async with self._changing:
             if self.asleep or self._ready(wanted):
                 return
+            key, until, refusal = self._refused
+            if key == key_of(wanted) and time.monotonic() < until and refusal:
+                raise refusal  # Or each of a step's requests would load it again.
             if self._whole and not is_adapter(wanted) and _supersedes(self._whole, wanted):
                 wanted = self._whole
             try:
                 await self._load(wanted)
                 await self._verify(wanted)
-            except Refusal:
+            except Refusal as failure:
+                if failure.code == grpc.StatusCode.DATA_LOSS:
+                    self._refused = key_of(wanted), time.monotonic() + _REFUSED_SECONDS, failure
                 raise
             except Exception as error:
                 missing = isinstance(error, FileNotFoundError)

@@ -103,6 +103,8 @@ class VllmEngine(Engine):
                 "/v1/load_lora_adapter", {"lora_name": _label(policy), "lora_path": str(folder)}
             )
             return
+        if self._process:
+            folder = await asyncio.to_thread(self._process.view_of, folder)
         await self._call("/pause?mode=wait", {})
         try:
             reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}

@@ -15,6 +15,7 @@ from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.hardware import find_program, gpu_ids, shares_gpu
 from groupmesh.models.files import model_limits
 from groupmesh.tether import tethered
+from groupmesh_services.engine.untied import is_tied, untied_view
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _ENVIRONMENT = {
@@ -80,11 +81,17 @@ class VllmProcess:
                 "environment of its own, and give the path of its `vllm` here"
             )
         gpus = gpu_ids()
-        self._command = [program, "serve", *serve_arguments(model, config, bool(gpus))]
+        self._folder = tempfile.TemporaryDirectory(prefix="groupmesh-")
+        self._unties = not gpus and is_tied(model)
+        served = self.view_of(model, "base")
+        self._command = [program, "serve", *serve_arguments(served, config, bool(gpus))]
         placed = {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else {}
         self._environment = {**({} if gpus else _ON_A_CPU), **os.environ, **_ENVIRONMENT, **placed}
-        self._folder = tempfile.TemporaryDirectory(prefix="groupmesh-")
         self._process: subprocess.Popen[bytes] | None = None
+
+    def view_of(self, weights: Path, name: str = "latest") -> Path:
+        """What to give this server in place of a folder of whole weights."""
+        return untied_view(weights, Path(self._folder.name, name)) if self._unties else weights
 
     async def start(self) -> str:
         """Returns the socket's path."""

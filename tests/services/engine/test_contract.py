@@ -40,7 +40,6 @@ def process(request, tmp_path_factory):
         hidden_size=128,
         num_attention_heads=2,
         num_key_value_heads=1,
-        tie_word_embeddings=False,
     )
     (model / "generation_config.json").write_text(
         '{"do_sample": true, "top_k": 2, "eos_token_id": 1}'

@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 DATA ?=
 
 .PHONY: demo test lint proto check-proto docs bench bench-learning check-install \
-  check-vllm check-plan-execute chaos check-clients check-deploy
+  check-vllm check-plan-execute chaos check-clients check-deploy check-doctor check-ui
 
 demo: .venv/.base
 	$(BIN)/groupmesh demo
@@ -38,6 +38,7 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.agents
 	$(BIN)/python -m benchmarks.reflections
 	$(BIN)/python -m benchmarks.capture
+	$(BIN)/python -m benchmarks.long_run
 	$(BIN)/python -m benchmarks.routing
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.coordinator
@@ -67,6 +68,13 @@ check-deploy: .venv/.dev
 	scripts/install-deploy-tools .venv-deploy
 	PATH=$$PATH:$(CURDIR)/.venv-deploy/bin $(BIN)/pytest --verbose -m long tests/deploy
 
+check-doctor: .venv/.dev
+	$(BIN)/pytest --verbose -m "" tests/looking/test_doctor.py
+
+check-ui: .venv/.dev .venv/.ui-check
+	command -v chromium || { apt-get update -qq && apt-get install -y -qq chromium; }
+	$(BIN)/pytest --verbose -m long tests/looking/test_ui.py tests/looking/test_trackers.py
+
 .venv-clients/.installed:
 	$(PYTHON) -m venv .venv-clients
 	.venv-clients/bin/pip install --quiet langchain langchain-openai
@@ -82,7 +90,7 @@ check-deploy: .venv/.dev
 	$(PIP) --editable .
 	touch $@
 
-.venv/.dev .venv/.bench: .venv/.%: .venv/.base
+.venv/.dev .venv/.bench .venv/.ui-check: .venv/.%: .venv/.base
 	$(PIP) --editable '.[$*]'
 	touch $@
 

@@ -6,7 +6,16 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from groupmesh.config import algorithm, engine, external, plan_execute, rewards, schema, tools
+from groupmesh.config import (
+    algorithm,
+    engine,
+    external,
+    plan_execute,
+    rewards,
+    schema,
+    tools,
+    trackers,
+)
 
 INTRODUCTION = """\
 # Config
@@ -29,6 +38,7 @@ SECTIONS = {
     "`eval`": schema.Eval,
     "`engine`": engine.Engine,
     "`recovery`": schema.Recovery,
+    "An entry of `trackers`": trackers.Tracker,
     "An entry of `tools`": tools.ToolEntry,
     **{f"`options` of the tool `{name}`": options for name, options in tools.BUILT_IN.items()},
     "`tool_calls`": tools.ToolCalls,

@@ -8,6 +8,9 @@ import openai
 import pytest
 
 from groupmesh.errors import UserError
+from groupmesh.runs.episodes import read_step
+from groupmesh.ui.sources import RemoteMesh
+from groupmesh.ui.views import run_view
 from groupmesh.v1 import runs_pb2
 from tests.support.builders import ROOT, read_lines
 from tests.support.commands import Project, wait_for
@@ -115,3 +118,17 @@ def test_runs_and_tokens_outlast_the_loss_of_redis_and_a_watch_outlasts_the_coor
     assert [line["slot"] for line in read_lines(Path(last.directory, "ledger.jsonl"))] == list(
         range(120)
     )
+
+
+def test_the_page_shows_a_team_only_its_own_runs(mesh, trained, monkeypatch):
+    monkeypatch.setenv("GROUPMESH_TOKEN", mesh.token("red.member"))
+    source = RemoteMesh(mesh.address, None, mesh.gateway)
+    assert source.runs()["main"] == "succeeded" and run_view(source.directory("main"))["step"] == 12
+    assert len(read_step(source.directory("main", 12).episodes, 12)) == 32
+    assert list(source.live("main")) == ["queues"]
+    for other in (
+        lambda: RemoteMesh(mesh.address, "blue", None).runs(),
+        lambda: source.directory("../../blue/runs/main"),
+    ):
+        with pytest.raises(UserError):
+            other()

@@ -7,6 +7,7 @@ from typing import Any
 
 from groupmesh.config import Config
 from groupmesh.errors import GroupmeshError
+from groupmesh.tools.parsing import FORMATS, parse_tool_calls
 from groupmesh.trajectories import sampled_segments, sampled_tokens, scored, tool_uses, valid_share
 from groupmesh.v1.events_pb2 import ToolOutcome
 from groupmesh.v1.types_pb2 import FINISH_REASON_LENGTH, Group
@@ -67,6 +68,34 @@ def batch_metrics(groups: Sequence[Group], step: int, config: Config) -> dict[st
         "sampling_seconds": max(group.sampling_seconds for group in groups),
         "scoring_seconds": max(group.scoring_seconds for group in groups),
         **_episode_metrics(groups),
+        **_symptoms(groups, config),
+    }
+
+
+def _symptoms(groups: Sequence[Group], config: Config) -> dict[str, float]:
+    """For the doctor."""
+    episodes = [trajectory for group in groups for trajectory in group.trajectories]
+    rewarded = [t for t in episodes if t.reward.HasField("value")]
+    equal = [
+        scored(group)[0].reward.value for group in groups if status(group, config) == "no_signal"
+    ]
+    uncalled = (t.response for t in episodes if config.tools and not t.events)
+    return {
+        "groups_all_wrong": sum(value <= 0 for value in equal),
+        "groups_all_right": sum(value >= config.eval.pass_reward for value in equal),
+        "groups_identical": sum(
+            len({(t.response, t.transcript) for t in g.trajectories}) == 1 for g in groups
+        ),
+        "episodes_timed_out": sum("scoring.timeout" in t.reward.error for t in episodes),
+        "reward_cut_off": _mean(
+            [t.reward.value for t in rewarded if t.stop_reason == FINISH_REASON_LENGTH]
+        ),
+        "reward_ended": _mean(
+            [t.reward.value for t in rewarded if t.stop_reason != FINISH_REASON_LENGTH]
+        ),
+        "tool_calls_unread": sum(
+            max(len(parse_tool_calls(text, f).calls) for f in FORMATS) for text in uncalled
+        ),
     }
 
 

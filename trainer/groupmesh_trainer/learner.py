@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import safetensors.torch
+import torch
+from torch import Tensor
 
 from groupmesh.config import Config
 from groupmesh.hardware import engine_kind
@@ -18,6 +20,7 @@ from groupmesh_trainer.policy import Policy
 from groupmesh_trainer.probe import make_probe
 from groupmesh_trainer.ranks import Ranks
 from groupmesh_trainer.saving import Saver, wait_for_files, whole_or_absent
+from groupmesh_trainer.sharding import local_part
 from groupmesh_trainer.update import Updater
 
 
@@ -42,7 +45,21 @@ class Learner:
     def learn(self, groups: Sequence[Group]) -> dict[str, float]:
         self.step += 1
         self._latest = to_episodes(groups, self._config)
-        return self._updater.update(self._latest, self.step)
+        before = self._some_weights()
+        metrics = self._updater.update(self._latest, self.step)
+        return metrics | {
+            "update_rms": float((self._some_weights() - before).square().mean().sqrt())
+        }
+
+    def _some_weights(self) -> Tensor:
+        """Enough to tell how far a step moves them."""
+        tensors = list(self.policy.parameters.values())
+        return torch.cat(
+            [
+                local_part(p.detach()).flatten()[:1024]
+                for p in tensors[:: 1 + len(tensors) // 64 * 2]
+            ]
+        )
 
     def publish(self, folder: Path, version: PolicyVersion) -> PolicyVersion:
         """Full weights are rounded to the precision that engines use."""

@@ -11,11 +11,13 @@ from groupmesh.evaluation import Evaluator
 from groupmesh.hardware import shares_gpu
 from groupmesh.runs.checkpoints import branch_from_latest, versioned, versions
 from groupmesh.runs.directory import RunDirectory
+from groupmesh.runs.episodes import EpisodeWriter
 from groupmesh.runs.records import RecordFile
 from groupmesh.v1.types_pb2 import Group, PolicyVersion
 from groupmesh_trainer.accounting import FailureWatch, batch_metrics, ledger_line
 from groupmesh_trainer.link import Link
 from groupmesh_trainer.team import Team
+from groupmesh_trainer.trackers import Trackers
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,8 @@ class Leader:
         self._metrics = RecordFile(directory.metrics, step)
         self._ledger = RecordFile(directory.ledger, step)
         self._evaluations = RecordFile(directory.evaluations, step if chosen else -1)
+        self._episodes = EpisodeWriter(directory.episodes, step, self._config.episodes_mb * 2**20)
+        self._trackers = Trackers(self._config, directory.root)
         for _, folder in versions(directory.weights):
             shutil.rmtree(folder, ignore_errors=True)
         self._policy = self._publish()
@@ -56,6 +60,7 @@ class Leader:
             ended += self._evaluate()
         self._checkpoint()
         self._learner.saver.wait()
+        self._trackers.close()
         if not self._stopping:
             self._sync()
         return not self._stopping
@@ -94,6 +99,8 @@ class Leader:
             "publish_seconds": ended - updated,
             "seconds": ended - previous_end,
         }
+        self._episodes.write(step, groups)
+        self._trackers.send(step, self._latest_metrics)
         self._ledger.append(*(ledger_line(group, step, self._config) for group in groups))
         self._metrics.append({"step": step, **self._latest_metrics})
         return ended
@@ -148,5 +155,8 @@ class Leader:
             if self._should_stop():
                 job.cancel()
         if not job.cancelled():
-            self._evaluations.append(job.result())
+            self._evaluations.append(result := job.result())
+            self._trackers.send(
+                step, {f"eval/{k}": v for k, v in result.items() if isinstance(v, float)}
+            )
         return time.monotonic() - started

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import re
 import secrets
 import tempfile
 from collections import defaultdict
@@ -18,9 +19,11 @@ from groupmesh.v1.runs_pb2_grpc import RunServiceServicer
 from groupmesh_services.access import caller
 from groupmesh_services.coordinator.events import MAX_WAIT_SECONDS
 from groupmesh_services.coordinator.state import State, check_run, check_team, handling
+from groupmesh_services.coordinator.storage import unlinked
 from groupmesh_services.statuses import Context, Refusal, require
 
 _ACTIVE = (pb.RUN_STATE_PENDING, pb.RUN_STATE_RUNNING)
+_RECORD = re.compile(r"run\.json|(metrics|ledger|eval)\.jsonl|episodes/[0-9]{1,20}\.parquet")
 _PAGE, _SPEC_CHARACTERS = 100, 2**20
 
 
@@ -93,6 +96,26 @@ class Runs(RunServiceServicer):
         async with handling(context):
             await self._state.finish(request.name, "", "cancelled")
             return pb.CancelRunResponse(run=await self._state.run(request.name))
+
+    async def GetQueues(
+        self, request: pb.GetQueuesRequest, context: Context
+    ) -> pb.GetQueuesResponse:
+        async with handling(context):
+            queued = await self._store.queued((await self._state.run(request.name)).name)
+            return pb.GetQueuesResponse(
+                to_sample=len(queued["sample"]), to_score=len(queued["score"])
+            )
+
+    async def ReadRunFile(
+        self, request: pb.ReadRunFileRequest, context: Context
+    ) -> AsyncIterator[pb.ReadRunFileResponse]:
+        async with handling(context):
+            root = Path((await self._state.run(request.name)).directory)
+            require(_RECORD.fullmatch(request.path), "path is not one of a run's records")
+            if (path := unlinked(root / request.path)).is_file():
+                with path.open("rb") as file:
+                    while content := await asyncio.to_thread(file.read, 2**20):
+                        yield pb.ReadRunFileResponse(content=content)
 
     async def WatchRun(
         self, request: pb.WatchRunRequest, context: Context

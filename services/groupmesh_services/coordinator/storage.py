@@ -39,7 +39,7 @@ class Storage:
         """The folder of a team or of a run, whose name has been checked."""
         if not self._root:
             raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, "the coordinator has no --storage")
-        return _unlinked(self._root / name)
+        return unlinked(self._root / name)
 
     def bytes_of(self, team: str) -> int:
         total = 0
@@ -77,7 +77,7 @@ class Storage:
                 if any(step > config.trainer.steps for step, _ in versions(directory.checkpoints)):
                     raise UserError(f"trainer.steps: {run} has trained more already")
             directory.root.mkdir(parents=True, exist_ok=True)
-            shutil.rmtree(_unlinked(directory.dataset), ignore_errors=True)
+            shutil.rmtree(unlinked(directory.dataset), ignore_errors=True)
             staged.dataset.rename(directory.dataset)
         directory.write(described)
         write_manifest(directory.root / _NOTE, {"request_id": request_id})
@@ -86,8 +86,8 @@ class Storage:
     def readable(self, directory: RunDirectory) -> RunDirectory:
         """A team's trainer can write in its folder, and must not point us at another's."""
         if self._root and directory.root.is_relative_to(self._root):
-            _unlinked(directory.description)
-            _unlinked(directory.train_rows)
+            unlinked(directory.description)
+            unlinked(directory.train_rows)
         return directory
 
     def note(self, run: str) -> dict[str, Any]:
@@ -127,12 +127,12 @@ class Storage:
         for key in ("train", "eval"):
             for source in getattr(config.data, key) or ():
                 is_ours = isinstance(source, str) and Path(source).parent.parent == files
-                if not is_ours or not _unlinked(Path(source)).is_file():
+                if not is_ours or not unlinked(Path(source)).is_file():
                     raise UserError(f"data.{key}: each entry must be a `path` that UploadFile gave")
         return config
 
 
-def _unlinked(path: Path) -> Path:
+def unlinked(path: Path) -> Path:
     if path.resolve() != path:
         raise Refusal(grpc.StatusCode.PERMISSION_DENIED, f"{path.name} is behind a symbolic link")
     return path

@@ -2,14 +2,13 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from groupmesh.cli.options import ConfigFile, Overrides, print_json
+from groupmesh.cli.options import ConfigFile, Overrides, print_json, reward_settings
 from groupmesh.config import load_config
-from groupmesh.config.loading import apply_override, validate
-from groupmesh.config.rewards import RewardSettings
+from groupmesh.config.loading import validate
 from groupmesh.config.schema import Columns
 from groupmesh.runs.records import read_record
 from groupmesh.terminal import printable
@@ -85,11 +84,8 @@ def score(
     """Score a file's responses through the reward service, a line for each, in order."""
     from groupmesh.local.score import score_file
 
-    settings: dict[str, Any] = {}
-    for override in (f"reward={reward}", *(overrides or ())):
-        apply_override(settings, override)
     score_file(
-        validate(RewardSettings, settings, "score", Path.cwd()),
+        reward_settings(reward, overrides or ()),
         file,
         lambda result: print_json(
             {"reward": None, "error": result.error} if result.error else {"reward": result.value}

@@ -1,10 +1,13 @@
 """What the commands have in common."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from groupmesh.config.loading import apply_override, validate
+from groupmesh.config.rewards import RewardSettings
 from groupmesh.terminal import printable_json
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
@@ -18,3 +21,10 @@ Address = Annotated[
 
 def print_json(value: Any) -> None:
     print(printable_json(value))
+
+
+def reward_settings(reward: str, overrides: Sequence[str]) -> RewardSettings:
+    settings: dict[str, Any] = {}
+    for override in (f"reward={reward}", *overrides):
+        apply_override(settings, override)
+    return validate(RewardSettings, settings, "--reward", Path.cwd())

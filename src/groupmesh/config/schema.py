@@ -23,6 +23,7 @@ from groupmesh.config.section import (
     as_list,
 )
 from groupmesh.config.tools import ToolCalls, ToolEntry
+from groupmesh.config.trackers import Tracker
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 # Redis holds a run's groups from its last checkpoint to the end of the sampling window.
@@ -214,6 +215,10 @@ class Config(RewardSettings):
     eval: Eval = Eval()
     engine: Engine = Engine()
     recovery: Recovery = Recovery()
+    episodes_mb: CountOrZero = 1024
+    """Room for episodes in the run's directory. The oldest steps go first, and 0 keeps none."""
+    trackers: Annotated[list[Tracker], BeforeValidator(as_entries)] = Field(default_factory=list)
+    """Where else metrics go: a name or a list of entries."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 
 from groupmesh.config import Config
@@ -19,6 +20,9 @@ _BATCH_ROWS = 1024
 
 
 def check_trainable(config: Config) -> None:
+    for tracker in config.trackers:
+        if not find_spec(package := tracker.name.replace("tensorboard", "tensorboardX")):
+            raise UserError(f"trackers: {tracker.name} needs `pip install {package}`")
     if config.engine.kind == "openai":
         raise UserError(
             "engine.kind: training cannot use a chat server. It returns text and not the token ids "

@@ -1,5 +1,6 @@
 """Live progress on standard error: a line for each step, and a bar on a terminal."""
 
+import itertools
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from rich.progress import (
 )
 
 from groupmesh.config import Config
+from groupmesh.doctor.checks import RECENT_STEPS, examine
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.records import read_record
 from groupmesh.v1.runs_pb2 import Run
@@ -73,6 +75,8 @@ class TrainingProgress:
         self._directory, self._config = directory, config
         self._step = saved_step
         self._evaluated = saved_step or -1
+        self._seen = list(itertools.islice(read_record(directory.metrics), min(saved_step, 1)))
+        self._warned: set[str] = set()
         self._bar = progress_bar()
         self._task = self._bar.add_task(
             "starting", total=config.trainer.steps, completed=saved_step
@@ -93,7 +97,17 @@ class TrainingProgress:
         self._show_evaluations(through=run.step - 1)
         log.info("%s", step_line(run.step, self._config.trainer.steps, run.metrics))
         self._show_evaluations(through=run.step)
+        self._warn(run)
         self._bar.update(self._task, description="training", completed=run.step)
+
+    def _warn(self, run: Run) -> None:
+        """Once for each problem, and not from the first few steps alone."""
+        del self._seen[1:-RECENT_STEPS]
+        self._seen.append(dict(run.metrics))
+        for finding in examine(self._seen, self._config).values() if len(self._seen) >= 5 else ():
+            if finding.problem and finding.problem not in self._warned:
+                self._warned.add(finding.problem)
+                log.warning("%s (%s). %s", finding.problem, finding.figures, finding.advice)
 
     def _show_evaluations(self, through: int) -> None:
         for result in read_record(self._directory.evaluations) if self._config.eval.every else ():

@@ -30,6 +30,7 @@ class RunDirectory:
         self.evaluations = root / "eval.jsonl"
         self.checkpoints = root / "checkpoints"
         self.weights = root / "weights"
+        self.episodes = root / "episodes"
         self.redis = root / "redis"
         self.logs = root / "logs"
         self.mesh = root / "mesh.json"
@@ -37,7 +38,7 @@ class RunDirectory:
     def contents(self) -> list[Path]:
         """What a run would overwrite."""
         records = (self.metrics, self.ledger, self.evaluations)
-        folders = (self.dataset, self.checkpoints, self.weights, self.redis)
+        folders = (self.dataset, self.checkpoints, self.weights, self.episodes, self.redis)
         return [path for path in (*records, *folders) if path.exists()]
 
     def read(self) -> RunDescription:

@@ -9,7 +9,19 @@ from groupmesh.errors import UserError
 from groupmesh.runs.directory import RunDescription
 
 _FREE: dict[str, Any] = {
-    **dict.fromkeys(("output_dir", "scoring", "eval", "engine", "recovery", "external"), True),
+    **dict.fromkeys(
+        (
+            "output_dir",
+            "scoring",
+            "eval",
+            "engine",
+            "recovery",
+            "external",
+            "episodes_mb",
+            "trackers",
+        ),
+        True,
+    ),
     # The rows are compared by digest, so their files may move.
     "data": {"train", "eval", "prompt_key", "answer_key"},
     "rollout": {"workers"},

@@ -378,3 +378,75 @@ class WatchRunResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["run", b"run"]) -> None: ...
 
 global___WatchRunResponse = WatchRunResponse
+
+@typing.final
+class GetQueuesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """teams/{team}/runs/{run}"""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___GetQueuesRequest = GetQueuesRequest
+
+@typing.final
+class GetQueuesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TO_SAMPLE_FIELD_NUMBER: builtins.int
+    TO_SCORE_FIELD_NUMBER: builtins.int
+    to_sample: builtins.int
+    """Waiting or leased."""
+    to_score: builtins.int
+    """Waiting or leased."""
+    def __init__(
+        self,
+        *,
+        to_sample: builtins.int = ...,
+        to_score: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["to_sample", b"to_sample", "to_score", b"to_score"]) -> None: ...
+
+global___GetQueuesResponse = GetQueuesResponse
+
+@typing.final
+class ReadRunFileRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """teams/{team}/runs/{run}"""
+    path: builtins.str
+    """run.json, metrics.jsonl, ledger.jsonl, eval.jsonl, or such as episodes/00000001.parquet."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        path: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "path", b"path"]) -> None: ...
+
+global___ReadRunFileRequest = ReadRunFileRequest
+
+@typing.final
+class ReadRunFileResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CONTENT_FIELD_NUMBER: builtins.int
+    content: builtins.bytes
+    """The next piece."""
+    def __init__(
+        self,
+        *,
+        content: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content"]) -> None: ...
+
+global___ReadRunFileResponse = ReadRunFileResponse

@@ -60,6 +60,16 @@ class RunServiceStub(object):
                 request_serializer=groupmesh_dot_v1_dot_runs__pb2.CancelRunRequest.SerializeToString,
                 response_deserializer=groupmesh_dot_v1_dot_runs__pb2.CancelRunResponse.FromString,
                 _registered_method=True)
+        self.GetQueues = channel.unary_unary(
+                '/groupmesh.v1.RunService/GetQueues',
+                request_serializer=groupmesh_dot_v1_dot_runs__pb2.GetQueuesRequest.SerializeToString,
+                response_deserializer=groupmesh_dot_v1_dot_runs__pb2.GetQueuesResponse.FromString,
+                _registered_method=True)
+        self.ReadRunFile = channel.unary_stream(
+                '/groupmesh.v1.RunService/ReadRunFile',
+                request_serializer=groupmesh_dot_v1_dot_runs__pb2.ReadRunFileRequest.SerializeToString,
+                response_deserializer=groupmesh_dot_v1_dot_runs__pb2.ReadRunFileResponse.FromString,
+                _registered_method=True)
         self.WatchRun = channel.unary_stream(
                 '/groupmesh.v1.RunService/WatchRun',
                 request_serializer=groupmesh_dot_v1_dot_runs__pb2.WatchRunRequest.SerializeToString,
@@ -106,6 +116,20 @@ class RunServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetQueues(self, request, context):
+        """How many of a run's groups are in each queue.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadRunFile(self, request, context):
+        """Sends one of a run's records. One that does not exist is empty.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def WatchRun(self, request, context):
         """Sends the run now and whenever it changes, until it ends. Quick changes may be merged.
         Each message is the whole state, so after a broken connection, just call again.
@@ -141,6 +165,16 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.CancelRun,
                     request_deserializer=groupmesh_dot_v1_dot_runs__pb2.CancelRunRequest.FromString,
                     response_serializer=groupmesh_dot_v1_dot_runs__pb2.CancelRunResponse.SerializeToString,
+            ),
+            'GetQueues': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetQueues,
+                    request_deserializer=groupmesh_dot_v1_dot_runs__pb2.GetQueuesRequest.FromString,
+                    response_serializer=groupmesh_dot_v1_dot_runs__pb2.GetQueuesResponse.SerializeToString,
+            ),
+            'ReadRunFile': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadRunFile,
+                    request_deserializer=groupmesh_dot_v1_dot_runs__pb2.ReadRunFileRequest.FromString,
+                    response_serializer=groupmesh_dot_v1_dot_runs__pb2.ReadRunFileResponse.SerializeToString,
             ),
             'WatchRun': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchRun,
@@ -284,6 +318,60 @@ class RunService(object):
             '/groupmesh.v1.RunService/CancelRun',
             groupmesh_dot_v1_dot_runs__pb2.CancelRunRequest.SerializeToString,
             groupmesh_dot_v1_dot_runs__pb2.CancelRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetQueues(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/groupmesh.v1.RunService/GetQueues',
+            groupmesh_dot_v1_dot_runs__pb2.GetQueuesRequest.SerializeToString,
+            groupmesh_dot_v1_dot_runs__pb2.GetQueuesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadRunFile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/groupmesh.v1.RunService/ReadRunFile',
+            groupmesh_dot_v1_dot_runs__pb2.ReadRunFileRequest.SerializeToString,
+            groupmesh_dot_v1_dot_runs__pb2.ReadRunFileResponse.FromString,
             options,
             channel_credentials,
             insecure,

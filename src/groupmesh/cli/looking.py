@@ -1,0 +1,97 @@
+"""The commands for looking at a run."""
+
+import itertools
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from groupmesh.cli.options import print_json, reward_settings
+from groupmesh.errors import UserError
+from groupmesh.runs.directory import RunDirectory
+from groupmesh.terminal import printable
+
+app = typer.Typer()
+RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR")]
+
+
+@app.command()
+def episodes(
+    run_dir: RunDir,
+    step: Annotated[str, typer.Option(help="One step, or FIRST:LAST with either left out.")] = ":",
+    min_reward: float | None = None,
+    max_reward: float | None = None,
+    stop_reason: Literal["stop", "length", "turns", "time", "error"] | None = None,
+    data_source: str | None = None,
+    limit: Annotated[int | None, typer.Option(min=0)] = None,
+    reward: Annotated[
+        str | None, typer.Option(help="Score them again with this, as `new_reward`.")
+    ] = None,
+) -> None:
+    """Print a run's episodes, a JSON line for each."""
+    from groupmesh.runs.episodes import PLAIN_COLUMNS, Filter, find_episodes
+
+    if not (span := re.fullmatch(r"([0-9]{0,18})(:([0-9]{0,18}))?", step)) or not step:
+        raise UserError(f"--step: expected a step or FIRST:LAST, not {step!r}")
+    steps = range(int(span[1] or 0), int((span[3] or 2**62) if span[2] else span[1]) + 1)
+    (directory := RunDirectory(run_dir)).read()
+    wanted = Filter(steps, min_reward, max_reward, stop_reason, data_source)
+    rows = itertools.islice(find_episodes(directory.episodes, wanted, whole=bool(reward)), limit)
+    if not reward:
+        for row in rows:
+            print_json(row)
+        return
+
+    from groupmesh.local.score import score_requests, stored_request
+    from groupmesh.v1.types_pb2 import Reward
+
+    shown, scored = itertools.tee(rows)
+
+    def emit(result: Reward) -> None:
+        row = next(shown)
+        new = (
+            {"new_reward": None, "new_error": result.error}
+            if result.error
+            else {"new_reward": result.value}
+        )
+        print_json({key: row[key] for key in PLAIN_COLUMNS} | new)
+
+    score_requests(
+        reward_settings(reward, ()), itertools.starmap(stored_request, enumerate(scored)), emit
+    )
+
+
+@app.command()
+def doctor(run_dir: RunDir) -> None:
+    """Say why a run is not learning. Exits 1 if it finds a problem. It runs the run's reward."""
+    from groupmesh.doctor.report import diagnose
+
+    lines, is_well = diagnose(run_dir)
+    print(printable("\n".join(lines)))
+    raise typer.Exit(not is_well)
+
+
+@app.command()
+def ui(
+    folders: Annotated[
+        list[Path] | None, typer.Argument(help="Runs, or folders of them. Default: this one.")
+    ] = None,
+    address: Annotated[
+        str | None, typer.Option(help="Show your team's runs on this mesh instead.")
+    ] = None,
+    team: Annotated[str | None, typer.Option(help="For an admin: whose runs.")] = None,
+    gateway: Annotated[
+        str | None, typer.Option(help="For an admin: its host:port, to show engines.")
+    ] = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 takes any.")] = 0,
+) -> None:
+    """Serve a page of runs, their curves and their episodes, and print its address."""
+    from groupmesh.ui.server import serve_page
+    from groupmesh.ui.sources import Folders, RemoteMesh
+
+    if address and folders:
+        raise UserError("give folders or --address, and not both")
+    serve_page(
+        RemoteMesh(address, team, gateway) if address else Folders(folders or [Path()]), port
+    )

@@ -1,0 +1,232 @@
+"""Six questions about a run, answered from its metrics. Each later one presumes the earlier."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from groupmesh.config import Config
+
+Steps = Sequence[Mapping[str, Any]]
+Row = Mapping[str, Any]
+RECENT_STEPS = 20
+# Rounding in bfloat16 gives about 0.04.
+_GAP = {"float32": 0.01, "other": 0.1}
+
+
+@dataclass(frozen=True)
+class Finding:
+    figures: str
+    #: Empty if all is well.
+    problem: str = ""
+    advice: str = ""
+    #: Picks an episode that shows it.
+    shows: Callable[[Row], object] = lambda row: True
+
+
+def _values(steps: Steps, key: str) -> list[float]:
+    return [step[key] for step in steps if step.get(key) is not None and step[key] == step[key]]
+
+
+def _mean(steps: Steps, key: str) -> float:
+    return fmean(_values(steps, key) or [0.0])
+
+
+def _share(steps: Steps, key: str, each_step: int) -> float:
+    return sum(_values(steps, key)) / (len(steps) * each_step)
+
+
+def scorer(steps: Steps, config: Config, gold: Sequence[float | None] = ()) -> Finding:
+    """`gold` has the best score of each reference answer that was tried."""
+    rollout, recent = config.rollout, steps[-RECENT_STEPS:]
+    episodes = rollout.prompts_per_step * rollout.group_size
+    failed, late = (
+        _share(recent, key, episodes) for key in ("episodes_failed", "episodes_timed_out")
+    )
+    figures = f"{failed:.0%} of episodes had no reward, and {late:.0%} timed out in scoring"
+    if scores := [score for score in gold if score is not None]:
+        figures += (
+            f". {len(scores)} of {len(gold)} reference answers were scored, {fmean(scores):.2f} on "
+            "average"
+        )
+    if failed > 0.1:
+        advice = (
+            "Raise scoring.timeout"
+            if late > failed / 2
+            else "Mend the cause that ledger.jsonl gives"
+        )
+        return Finding(figures, "Many episodes get no reward", advice, lambda row: row["error"])
+    rewards = set(_values(steps, "reward_mean"))
+    is_flat = (
+        len(rewards) == 1 and _share(steps, "groups_without_signal", rollout.prompts_per_step) == 1
+    )
+    if is_flat and gold and max(scores, default=float("-inf")) <= min(rewards) <= 0:
+        return Finding(
+            figures,
+            "Even the reference answers score no better than everything else",
+            "Check `reward` with `groupmesh score`. Does it swallow an exception, or read another "
+            "column?",
+        )
+    return Finding(figures)
+
+
+def signal(steps: Steps, config: Config) -> Finding:
+    keys = ("without_signal", "all_wrong", "all_right", "identical")
+    recent, groups = steps[-RECENT_STEPS:], config.rollout.prompts_per_step
+    flat, wrong, right, same = (_share(recent, f"groups_{key}", groups) for key in keys)
+    figures = (
+        f"{flat:.0%} of groups had equal rewards: {wrong:.0%} all wrong, {right:.0%} all right, "
+        f"{same:.0%} the same text"
+    )
+    if flat < 0.9:
+        return Finding(figures)
+    if right > flat / 2:
+        return Finding(
+            figures,
+            "The task is solved, so little is left to learn",
+            "Use harder rows in data.train",
+        )
+    if same > flat / 2:
+        return Finding(
+            figures,
+            "A group's samples are all the same",
+            "Raise rollout.temperature or algorithm.entropy_coef",
+        )
+    advice = (
+        "If the later answers are fine, raise rollout.group_size, use easier rows, or reward "
+        "partial progress"
+    )
+    return Finding(figures, "Hardly any episode does better than its siblings", advice)
+
+
+def cut_off(steps: Steps, config: Config) -> Finding:
+    recent = steps[-max(min(len(steps) // 3, RECENT_STEPS), 1) :]
+    share, cut, ended = (
+        _mean(recent, key) for key in ("cut_off_share", "reward_cut_off", "reward_ended")
+    )
+    figures = f"{share:.0%} were cut off lately. They earned {cut:.2f}, and the others {ended:.2f}"
+    if share > 0.5 and (cut <= 0 or cut < ended / 4):
+        rollout = config.rollout
+        advice = f"Raise rollout.response_length from {rollout.response_length}"
+        advice += f", or turn_length from {rollout.turn_length}" if rollout.turn_length else ""
+        return Finding(
+            figures,
+            "Most answers run out of tokens before they earn anything",
+            advice,
+            lambda row: row["stop_reason"] == "length",
+        )
+    return Finding(figures)
+
+
+def tools(steps: Steps, config: Config) -> Finding:
+    def total(*keys: str) -> int:
+        return int(sum(sum(_values(steps[-RECENT_STEPS:], key)) for key in keys))
+
+    unread, seen = total("tool_calls_unread"), total("tool_calls")
+    parsed = seen - total("tool_calls/malformed")
+    failed = total("tool_calls/failed", "tool_calls/timeout")
+    executed = total("tool_calls/ok") + failed
+    if not config.tools and not seen:
+        return Finding("the run has no tools")
+    figures = (
+        f"{unread + seen} calls were written, {parsed} parsed and {executed} executed, of which "
+        f"{failed} failed"
+    )
+    if unread > seen:
+        advice = "Set tool_calls.format to the one that the model writes"
+        return Finding(
+            figures,
+            "The model writes calls that are never read",
+            advice,
+            lambda row: "name" in row["response"] or "function" in row["response"],
+        )
+    if not seen:
+        return Finding(
+            figures, "The model never calls a tool", "Show it how in tool_calls.examples"
+        )
+    if executed < seen / 5:
+        return Finding(
+            figures,
+            "Few calls are valid",
+            "Show the format in tool_calls.examples",
+            lambda row: row["turns"] > 1,
+        )
+    if failed > executed / 2:
+        return Finding(
+            figures,
+            "Most calls fail in the tool",
+            "Mend the tool, or raise tool_calls.timeout",
+            lambda row: row["turns"] > 1,
+        )
+    return Finding(figures)
+
+
+def movement(steps: Steps, config: Config) -> Finding:
+    recent, limit = steps[-RECENT_STEPS:], config.trainer.max_grad_norm or float("inf")
+    norm, size, clipped = (_mean(recent, key) for key in ("grad_norm", "update_rms", "pg_clipfrac"))
+    capped = fmean([value > limit for value in _values(recent, "grad_norm")] or [0])
+    figures = (
+        f"gradient norm {norm:.3g}, clipped in {capped:.0%} of steps. A weight moves {size:.1e} a "
+        f"step, and {clipped:.0%} of ratios are clipped"
+    )
+    if _share(recent, "skipped_updates", 1) > 0.25:
+        return Finding(
+            figures,
+            "Gradients are often not finite",
+            "Lower trainer.learning_rate, or set dtype to float32",
+        )
+    if norm > 0 and size < 1e-8:
+        return Finding(
+            figures, "There is a gradient, and the weights stay put", "Raise trainer.learning_rate"
+        )
+    if clipped > 0.5:
+        return Finding(
+            figures,
+            "Most tokens are clipped",
+            "Lower trainer.learning_rate or algorithm.ppo_epochs",
+        )
+    return Finding(figures if norm else f"{figures}, as follows from having no signal")
+
+
+def agreement(steps: Steps, config: Config) -> Finding:
+    gaps, stale = (
+        _values(steps, "logprob_gap") or [0.0],
+        max(_values(steps, "staleness_max"), default=0),
+    )
+    first, lately = gaps[0], fmean(gaps[-3:])
+    figures = (
+        f"logprobs differed by {first:.2g} in the first step and {lately:.2g} lately. Samples were "
+        f"up to {stale:.0f} steps old"
+    )
+    limit = _GAP["float32" if config.dtype == "float32" else "other"]
+    if first > limit:
+        advice = (
+            "Check that the engine applies rollout.temperature and top_p to its logprobs, and has "
+            "the same dtype"
+        )
+        return Finding(figures, "They differ even before any training", advice)
+    if lately > max(limit, 2 * first) and not stale:
+        return Finding(
+            figures,
+            "The sampler has fallen behind: it is not using the new weights",
+            "Set engine.probe to true, and check how the engine loads them",
+        )
+    if stale and lately > 0.5:
+        return Finding(
+            figures,
+            "Samples are too old for how fast the weights move",
+            "Lower rollout.max_staleness or trainer.learning_rate",
+        )
+    return Finding(figures)
+
+
+def examine(steps: Steps, config: Config, gold: Sequence[float | None] = ()) -> dict[str, Finding]:
+    """There must be at least one step."""
+    return {
+        "Does the scorer work?": scorer(steps, config, gold),
+        "Is there signal?": signal(steps, config),
+        "Are answers cut off?": cut_off(steps, config),
+        "Do tools run?": tools(steps, config),
+        "Do the weights move?": movement(steps, config),
+        "Does the sampler have those weights?": agreement(steps, config),
+    }

@@ -1,0 +1,116 @@
+"""What the page is sent about a run, and about one of its groups."""
+
+import json
+import math
+from functools import lru_cache
+from statistics import fmean
+from typing import Any
+
+from groupmesh.doctor.checks import examine
+from groupmesh.errors import UserError
+from groupmesh.models.chat import ChatFormat, keep_torch_out
+from groupmesh.models.files import locate_model
+from groupmesh.narration import narrate
+from groupmesh.runs.directory import RunDirectory
+from groupmesh.runs.episodes import PLAIN_COLUMNS, read_step
+from groupmesh.runs.records import read_record
+from groupmesh.v1.types_pb2 import Prompt, Trajectory
+
+_POINTS = 500
+_CURVES = (
+    "reward_mean",
+    "length_mean",
+    "grad_norm",
+    "logprob_gap",
+    "entropy",
+    "cut_off_share",
+    "tool_calls_valid_share",
+    "seconds",
+)
+_STAGES = ("wait_seconds", "update_seconds", "publish_seconds")
+
+
+def run_view(directory: RunDirectory) -> dict[str, Any]:
+    """A long run's curves are means over equal stretches."""
+    config, steps = directory.read().config, list(read_record(directory.metrics))
+    size = max(math.ceil(len(steps) / _POINTS), 1)
+    stretches = [steps[start : start + size] for start in range(0, len(steps), size)]
+
+    def curve(key: str) -> list[tuple[int, float]]:
+        values = (
+            (part[-1]["step"], [s[key] for s in part if s.get(key) is not None])
+            for part in stretches
+        )
+        return [(step, fmean(found)) for step, found in values if found]
+
+    accuracy = [(line["step"], line["accuracy"]) for line in read_record(directory.evaluations)]
+    findings = examine(steps, config) if steps else {}
+    return {
+        "model": config.model,
+        "step": steps[-1]["step"] if steps else 0,
+        "steps": config.trainer.steps,
+        "curves": {"accuracy": accuracy} | {key: curve(key) for key in _CURVES},
+        "stages": {key: fmean(step[key] for step in steps[-20:]) for key in _STAGES if steps},
+        "findings": [
+            {"question": question, "figures": f.figures, "problem": f.problem, "advice": f.advice}
+            for question, f in findings.items()
+        ],
+    }
+
+
+def group_view(
+    description: RunDirectory, episodes: RunDirectory, step: int, slot: int | None
+) -> dict[str, Any]:
+    rows = read_step(episodes.episodes, step, whole=True)
+    slots = {row["slot"]: row["prompt"][:80] for row in rows}
+    slot = slot if slot in slots else next(iter(slots), None)
+    group = [row for row in rows if row["slot"] == slot]
+    if not group:
+        return {"slots": [], "episodes": []}
+    config = description.read().config
+    chat, prompt = (
+        _tokenizer(config.model, config.model_revision),
+        Prompt.FromString(group[0]["prompt_pb"]),
+    )
+    return {
+        "slots": list(slots.items()),
+        "slot": slot,
+        "prompt": group[0]["prompt"],
+        "ground_truth": json.loads(prompt.ground_truth_json or "null"),
+        "trace_id": group[0]["trace_id"],
+        "episodes": [_episode(row, chat) for row in group],
+    }
+
+
+def _episode(row: dict[str, Any], chat: ChatFormat | None) -> dict[str, Any]:
+    trajectory = Trajectory.FromString(row["trajectory_pb"])
+    kinds = {event.WhichOneof("kind") for event in trajectory.events}
+    # A plan's attempts say all that its calls of tools do.
+    events = (
+        e for e in trajectory.events if "step_attempted" not in kinds or not e.HasField("tool_use")
+    )
+    return {key: row[key] for key in PLAIN_COLUMNS} | {
+        "events": [{"kind": event.WhichOneof("kind"), "text": narrate(event)} for event in events],
+        "sequences": [
+            [
+                {
+                    "text": chat.decode(s.token_ids, special=True),
+                    "tokens": len(s.token_ids),
+                    "trained": s.HasField("sampled"),
+                }
+                for s in sequence.segments
+            ]
+            for sequence in trajectory.sequences
+            if chat
+        ],
+    }
+
+
+@lru_cache(maxsize=8)
+def _tokenizer(model: str, revision: str | None) -> ChatFormat | None:
+    """Without it, the page shows responses and no tokens."""
+    keep_torch_out()
+    try:
+        return ChatFormat(locate_model(model, revision, weights=False))
+    except UserError:
+        return None

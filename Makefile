@@ -39,6 +39,7 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.reflections
 	$(BIN)/python -m benchmarks.capture
 	$(BIN)/python -m benchmarks.long_run
+	$(BIN)/python -m benchmarks.tracing
 	$(BIN)/python -m benchmarks.routing
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.coordinator

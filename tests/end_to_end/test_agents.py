@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import os
 
 import pytest
 
+from groupmesh.local.ports import Ports
 from tests.support.builders import write_lines
 from tests.support.chat_servers import scripted_chat_server
 from tests.support.commands import Project, groupmesh
@@ -57,7 +59,8 @@ def test_one_batch_mixes_agents_on_two_workers_while_engines_sleep_for_the_updat
     (tmp_path / "agent.py").write_text(AGENT)
     rows = [{"prompt": f"Say {n}", "agent_name": ["checker", None][n % 2]} for n in range(4)]
     write_lines(tmp_path / "train.jsonl", rows)
-    project.train()
+    ports = Ports()  # Nothing listens there, and a dead collector costs only the spans.
+    project.train(env=os.environ | {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{ports.reserve()}"})
     project.assert_accounted(3)
     for line in project.lines("metrics"):
         assert (line["turns_min"], line["turns_max"], line["tool_calls/ok"]) == (1, 2, 16)

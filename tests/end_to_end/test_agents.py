@@ -3,11 +3,14 @@
 import asyncio
 import json
 import os
+import re
+import subprocess
+import sys
 
 import pytest
 
 from groupmesh.local.ports import Ports
-from tests.support.builders import write_lines
+from tests.support.builders import ROOT, write_lines
 from tests.support.chat_servers import scripted_chat_server
 from tests.support.commands import Project, groupmesh
 from tests.support.planners import TOOLS, Planner, plan, say, step
@@ -122,3 +125,25 @@ async def test_solve_shows_each_step_and_prints_the_answer_as_text(tmp_path):
     )
     assert sorted(shown, key=result.stderr.index) == list(shown)
     assert "何时涨潮" in (tmp_path / "out/post_task_evaluations.jsonl").read_text()
+
+
+def test_the_documented_loop_claims_a_local_runs_episodes_until_it_ends(tiny, tmp_path):
+    project = Project(
+        tmp_path,
+        tiny(),
+        output_dir="runs/mine",
+        trainer__steps=2,
+        rollout={"agent": "external", "group_size": 2},
+    )
+    (tmp_path / "mine.py").write_text(
+        re.search(
+            r"```python\n(.*?)```", (ROOT / "docs/openai-endpoint.md").read_text(), re.DOTALL
+        )[1]
+    )
+    agent = subprocess.Popen([sys.executable, "mine.py"], cwd=tmp_path)
+    try:
+        result = json.loads(project.train().stdout)
+        assert agent.wait(30) == 0
+    finally:
+        agent.kill()
+    assert (result["step"], result["episodes_failed"]) == (2, 0) and result["logprob_gap"] < 1e-4

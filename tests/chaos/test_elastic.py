@@ -58,13 +58,14 @@ async def one_two_one(mesh, directory, config, folder, note):
     return await following
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("lora", "shard"),
     [
         pytest.param(None, True, id="all weights, sharded"),
-        pytest.param({}, True, id="lora, sharded", marks=pytest.mark.long),
-        pytest.param(None, False, id="all weights", marks=pytest.mark.long),
-        pytest.param({}, False, id="lora", marks=pytest.mark.long),
+        pytest.param({}, True, id="lora, sharded"),
+        pytest.param(None, False, id="all weights"),
+        pytest.param({}, False, id="lora"),
     ],
 )
 def test_from_one_node_to_two_to_one(tiny, tmp_path, lora, shard, record_property):

@@ -44,7 +44,10 @@ def test_evaluation_follows_its_schedule_and_old_files_are_pruned(trained):
     assert [result["step"] for result in results] == [0, 8, 12]
     assert results[-1]["by_data_source"]["odd"]["prompts"] == 6
     for folder, steps in (("checkpoints", [8, 12]), ("weights", [12])):
-        assert sorted(int(name.split("-")[0]) for name in os.listdir(trained.run / folder)) == steps
+        assert (
+            sorted(int(path.name.split("-")[0]) for path in trained.run.glob(f"{folder}/*-*"))
+            == steps
+        )
 
 
 def test_the_export_scores_in_plain_transformers_as_eval_does(trained, tmp_path):

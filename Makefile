@@ -59,7 +59,7 @@ check-plan-execute: .venv/.dev
 	$(BIN)/pytest --verbose tests/services/agent_loop/plan_execute
 
 chaos: .venv/.dev
-	$(BIN)/pytest --verbose -m "" tests/chaos/test_elastic.py
+	$(BIN)/pytest --verbose -m long tests/chaos tests/end_to_end/test_interruptions.py
 	$(BIN)/python -m tests.chaos
 
 check-clients: .venv/.dev .venv-clients/.installed

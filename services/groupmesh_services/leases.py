@@ -63,6 +63,8 @@ class LeaseWorker:
                 for claim in await rpc.collect(self.stub.ClaimGroups, request):
                     tasks.add(asyncio.create_task(self._hold(claim)))
         finally:
+            if tasks:  # Or our own claim, not yet cancelled there, would take what we give back.
+                await asyncio.sleep(0.2)
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)

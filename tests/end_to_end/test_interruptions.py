@@ -106,6 +106,7 @@ def test_two_runs_coexist_on_loopback_and_a_second_on_one_directory_is_refused(
     assert list(first.run.glob(f"checkpoints/{steps}-*/manifest.json"))
 
 
+@pytest.mark.long
 def test_a_trainer_that_keeps_dying_ends_the_run_with_its_log(tiny, tmp_path):
     (tmp_path / "mine.py").write_text(DYING)
     project = Project(tmp_path, tiny(), algorithm={"plugins": "mine.py"}, recovery__restarts=1)
@@ -113,6 +114,7 @@ def test_a_trainer_that_keeps_dying_ends_the_run_with_its_log(tiny, tmp_path):
     assert "the trainer died again and again" in errors and "last words" in errors
 
 
+@pytest.mark.long
 def test_a_full_disk_is_named_and_the_last_checkpoint_resumes(tiny, tmp_path):
     (tmp_path / "mine.py").write_text(FILLING)
     project = Project(tmp_path, tiny(), algorithm={"plugins": "mine.py", "advantage": "filling"})

@@ -63,6 +63,7 @@ def test_a_healthy_run_has_nothing_wrong(healthy):
     assert "warning" not in healthy.warnings
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("settings", "cause", "setting"),
     [
@@ -77,14 +78,12 @@ def test_a_healthy_run_has_nothing_wrong(healthy):
             "differ even before any training",
             "rollout.temperature",
             id="logprobs without temperature",
-            marks=pytest.mark.long,
         ),
         pytest.param(
             {"reward": "swallowing.py"},
             "Even the reference answers",
             "`reward`",
             id="swallowed error",
-            marks=pytest.mark.long,
         ),
         pytest.param(
             engine("Saying", text='{"name": "calculator", "parameters": {}}')
@@ -92,14 +91,12 @@ def test_a_healthy_run_has_nothing_wrong(healthy):
             "calls that are never read",
             "tool_calls.format",
             id="wrong parser",
-            marks=pytest.mark.long,
         ),
         pytest.param(
             engine("Saying", text="Let me think. It is 3") | {"reward": "math"},
             "run out of tokens",
             "response_length from 12",
             id="too short",
-            marks=pytest.mark.long,
         ),
     ],
 )

@@ -306,7 +306,7 @@ async def test_a_worker_retries_a_failure_and_gives_its_leases_back_when_stopped
             both_held.set()
         await asyncio.Future()
 
-    worker = asyncio.create_task(LeaseWorker(client.work, "t", STAGE_SAMPLE, fill, 600).run())
+    worker = asyncio.create_task(LeaseWorker(client.work, "t", STAGE_SAMPLE, fill, 600, 2).run())
     await both_held.wait()
     worker.cancel()
     await asyncio.wait([worker])

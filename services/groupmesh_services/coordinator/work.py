@@ -68,12 +68,16 @@ class Work(WorkServiceServicer):
         for run in runs:
             if (room := request.limit - len(responses)) == 0:
                 break
-            for claim in await self._store.claim(run, request.stage, room, request.lease_seconds):
+            if not (
+                claims := await self._store.claim(run, request.stage, room, request.lease_seconds)
+            ):
+                continue
+            plan = await self._state.plan(run)
+            for claim in claims:
                 if claim.expiries >= MAX_EXPIRIES:
                     reason = f"{claim.expiries} workers in a row vanished while they held it"
                     await self._give_up(claim.lease, claim.stored, reason)
                     continue
-                plan = await self._state.plan(run)
                 group = plan.group_for(claim.lease, claim.stored)
                 # Each attempt at sampling begins a trace, which then travels in the group.
                 attributes = {"groupmesh.run": run, "groupmesh.slot": group.slot}

@@ -1,6 +1,6 @@
 """What recording a turn through the OpenAI endpoint adds, and what a long conversation stores.
 
-The model is scripted and instant. The peer is the same server answering /healthz.
+The model is scripted and instant. The peer is a plain Generate of as many tokens.
 """
 
 import sys
@@ -11,9 +11,10 @@ import aiohttp
 import uvloop
 
 from benchmarks.common import MODEL
+from groupmesh import rpc
 from groupmesh.local.mesh import scratch_folder
 from groupmesh.models.files import locate_model
-from groupmesh.v1.generation_pb2 import GenerateResponse
+from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer
 from groupmesh.v1.types_pb2 import FINISH_REASON_STOP
 from tests.support.endpoints import endpoint
@@ -53,7 +54,8 @@ async def main() -> bool:
                         )
                     ).json()
                     turns.append(time.perf_counter() - started)
-                    await (await http.get(mesh.base_url.replace("v1", "healthz"))).read()
+                    context = [1000] * reply["usage"]["prompt_tokens"]
+                    await rpc.collect(mesh.gateway.Generate, GenerateRequest(token_ids=context))
                     bare.append(time.perf_counter() - started - turns[-1])
                     messages.append(reply["choices"][0]["message"])
                     sent += reply["usage"]["total_tokens"]
@@ -63,9 +65,7 @@ async def main() -> bool:
         1e3 * (median(turns) - median(bare)),
         sum(len(s.token_ids) for s in sequence.segments),
     )
-    print(
-        f"a turn takes {added:.1f} ms more than an empty request, the call of the engine included"
-    )
+    print(f"a turn takes {added:.1f} ms more than a plain Generate")
     print(f"{TURNS} turns stored {stored:,} tokens. Their requests add up to {sent:,}")
     return added < TARGET_MS and stored == reply["usage"]["total_tokens"]
 

@@ -85,6 +85,7 @@ async def endpoint(folder, model_folder, model, **dotted):
             base_url=f"http://{http}/v1",
             worker=f"127.0.0.1:{lobby.port}",
             model=model,
+            gateway=GenerationServiceStub(channel),
         )
     finally:
         for episode in episodes:

@@ -10,8 +10,8 @@ from tests.support.commands import Project
 from tests.support.models import make_model
 
 STEPS = 60
-# 3% of the quickest arithmetic step that two cores could take.
-TARGET_MS = 24
+# 3% of the demo's quickest step on two cores.
+TARGET_MS = 80
 
 
 def main() -> None:

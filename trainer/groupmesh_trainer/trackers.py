@@ -35,7 +35,11 @@ def _tensorboard(root: Path, options: dict[str, Any]) -> Connection:
 def _wandb(root: Path, options: dict[str, Any]) -> Connection:
     import wandb
 
-    named = {"project": "groupmesh", "name": root.name, "id": f"{derive_seed(str(root)):x}"}
+    named: dict[str, Any] = {
+        "project": "groupmesh",
+        "name": root.name,
+        "id": f"{derive_seed(str(root)):x}",
+    }
     run = wandb.init(**named | {"dir": root, "resume": "allow"} | options)
     # Its own step may never go back, and ours does after a crash.
     run.define_metric("*", step_metric="step")

@@ -40,7 +40,8 @@ def _wandb(root: Path, options: dict[str, Any]) -> Connection:
         "name": root.name,
         "id": f"{derive_seed(str(root)):x}",
     }
-    run = wandb.init(**named | {"dir": root, "resume": "allow"} | options)
+    named |= {"dir": root, "resume": "allow", **options}
+    run = wandb.init(**named)
     # Its own step may never go back, and ours does after a crash.
     run.define_metric("*", step_metric="step")
     return lambda step, metrics: run.log(metrics | {"step": step}), run.finish

@@ -12,6 +12,7 @@ import grpc
 from prometheus_client import Counter
 
 from groupmesh import rpc, tracing
+from groupmesh.narration import word
 from groupmesh.v1 import work_pb2 as work
 from groupmesh.v1.work_pb2_grpc import WorkServiceStub
 
@@ -87,7 +88,7 @@ class LeaseWorker:
             job.cancel()
 
     async def _complete(self, claim: work.ClaimGroupsResponse) -> None:
-        lease, stage = claim.lease, work.Stage.Name(self.stage).removeprefix("STAGE_").lower()
+        lease, stage = claim.lease, word(work.Stage, self.stage)
         tracing.current_traceparent.set(claim.group.traceparent)
         try:
             await self.fill(claim)

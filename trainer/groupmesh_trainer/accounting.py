@@ -7,6 +7,7 @@ from typing import Any
 
 from groupmesh.config import Config
 from groupmesh.errors import GroupmeshError
+from groupmesh.narration import word
 from groupmesh.tools.parsing import FORMATS, parse_tool_calls
 from groupmesh.trajectories import sampled_segments, sampled_tokens, scored, tool_uses, valid_share
 from groupmesh.v1.events_pb2 import ToolOutcome
@@ -119,9 +120,7 @@ def _episode_metrics(groups: Sequence[Group]) -> dict[str, float]:
     if uses := [use for trajectory, _, _ in episodes for use in tool_uses(trajectory)]:
         metrics |= {"tool_calls": len(uses), "tool_calls_valid_share": valid_share(uses)}
         for outcome, count in Counter(use.outcome for use in uses).items():
-            metrics[
-                f"tool_calls/{ToolOutcome.Name(outcome).removeprefix('TOOL_OUTCOME_').lower()}"
-            ] = count
+            metrics[f"tool_calls/{word(ToolOutcome, outcome)}"] = count
     return metrics
 
 

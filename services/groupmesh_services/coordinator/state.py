@@ -12,6 +12,7 @@ import grpc
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
+from groupmesh.narration import word
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.v1.runs_pb2 import Run, RunState
 from groupmesh_services.access import caller
@@ -90,7 +91,7 @@ class State:
         if not await self.store.finish(name, token, state, error, user_error, reject):
             return False
         ended = await self.run(name)
-        how = RunState.Name(ended.state).removeprefix("RUN_STATE_").lower()
+        how = word(RunState, ended.state)
         if how in get_args(Ending):
             self.storage.note_end(name, state=how, error=ended.error, user_error=ended.user_error)
         return True

@@ -11,6 +11,7 @@ from typing import Any
 from groupmesh.config.rewards import RewardTerm
 from groupmesh.errors import UserError, suggest
 from groupmesh.messages import from_messages
+from groupmesh.narration import word
 from groupmesh.trajectories import sampled_segments, tool_uses
 from groupmesh.user_code import import_file, locate
 from groupmesh.v1.events_pb2 import ToolOutcome
@@ -112,7 +113,7 @@ def _episode(item: ScoreRequest) -> dict[str, Any]:
         {
             "name": use.name,
             "arguments": json.loads(use.arguments_json or "null"),
-            "outcome": ToolOutcome.Name(use.outcome).removeprefix("TOOL_OUTCOME_").lower(),
+            "outcome": word(ToolOutcome, use.outcome),
             "output": use.output,
         }
         for use in uses

@@ -6,6 +6,7 @@ import numpy as np
 
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.types_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from groupmesh_services.engine.policies import key_of
 from groupmesh_services.statuses import Refusal
 
 
@@ -15,7 +16,7 @@ class Job:
     ) -> None:
         self.prompt = tuple(request.token_ids)
         self.policy = request.policy
-        self.weights = (request.policy.uri, request.policy.digest)
+        self.weights = key_of(request.policy)
         #: Cached keys and values are shared only within a scope.
         self.scope = (*self.weights, request.team)
         self.temperature = request.sampling.temperature

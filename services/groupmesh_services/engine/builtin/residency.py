@@ -10,8 +10,8 @@ from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA, PolicyVersion
 from groupmesh_services.engine.builtin.job import Job
 from groupmesh_services.engine.builtin.runner import Runner
 from groupmesh_services.engine.builtin.tuned import TunedRunner
+from groupmesh_services.engine.policies import Key, is_adapter
 
-Key = tuple[str, str]
 _BASE: Key = ("", "")
 # Merging costs as much as many tokens, so it waits until one policy has had the engine this long.
 _ALONE_SECONDS = 30
@@ -71,8 +71,7 @@ class Residency:
 
     def _merge(self, job: Job) -> None:
         policy = job.policy
-        is_adapter = bool(policy.uri) and policy.kind == WEIGHTS_KIND_LORA
-        adapter = self._base.adapter(policy) if is_adapter else None
+        adapter = self._base.adapter(policy) if is_adapter(policy) else None
         weights = self._base.merged(adapter) if adapter else self._base.under(policy)
         self._merged = None
         self._runner.clear()
@@ -80,7 +79,7 @@ class Residency:
             self._tuned.adapters.clear()
         self._runner.load(weights)
         self._merged, self._merged_adapter = job.weights, adapter
-        self._holds_full_weights = bool(policy.uri) and not is_adapter
+        self._holds_full_weights = bool(policy.uri) and not is_adapter(policy)
 
     def _add(self, job: Job, in_use: Collection[Key]) -> None:
         assert self._tuned

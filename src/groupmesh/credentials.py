@@ -1,6 +1,7 @@
 """This process's token and certificates. They come from the environment, to stay out of `ps`."""
 
 import os
+import secrets
 from pathlib import Path
 
 import grpc
@@ -15,6 +16,10 @@ def _file(variable: str) -> bytes | None:
         return Path(path).read_bytes() if (path := os.environ.get(variable)) else None
     except OSError as error:
         raise UserError(f"{variable}: {error.filename}: {error.strerror}") from None
+
+
+def new_token() -> str:
+    return f"gm{secrets.token_hex(24)}"
 
 
 def own_token() -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import grpc
 
+from groupmesh import credentials
 from groupmesh.runs.storage import read_manifest, write_manifest
 from groupmesh.v1 import teams_pb2 as pb
 from groupmesh_services.access import Caller
@@ -60,7 +61,7 @@ class Registry:
             "team": team,
             "role": pb.Role.Name(role),
         }
-        secret = f"gm{secrets.token_hex(24)}"
+        secret = credentials.new_token()
         with self._changing() as content:
             content["tokens"][_digest(secret)] = given
         return pb.Token(**given), secret

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,7 +49,7 @@ class Mesh:
         self._ports = Ports()
         self.supervisor = Supervisor(logs, scratch)
         # Other users of this machine can reach loopback too.
-        self.token = token or f"gm{secrets.token_hex(24)}"
+        self.token = token or credentials.new_token()
         self.address = {role: self._ports.reserve() for role in _ROLES}
         self._queues = [f"--coordinator={self.address['coordinator']}"] if queues else []
         self.has_queues = queues

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import secrets
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -41,7 +40,7 @@ def up(
     with RunDirectory(folder).locked(), scratch_folder() as scratch:
         tokens.mkdir(mode=0o700, exist_ok=True)
         if not (tokens / "admin").exists():
-            _write_secret(tokens / "admin", f"gm{secrets.token_hex(24)}")
+            _write_secret(tokens / "admin", credentials.new_token())
         with Mesh(
             scratch, folder / "logs", queues=True, token=(tokens / "admin").read_text().strip()
         ) as mesh:

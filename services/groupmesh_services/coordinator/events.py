@@ -24,11 +24,14 @@ class Events:
         self._next: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
 
     async def listen(self) -> None:
-        while True:
+        # Before Python 3.12, redis-py loses a cancellation that comes just as it ends a write.
+        task = asyncio.current_task()
+        assert task
+        while not task.cancelling():
             try:
                 async with self._redis.pubsub(ignore_subscribe_messages=True) as subscription:
                     await subscription.subscribe("groupmesh:events")
-                    while True:
+                    while not task.cancelling():
                         if message := await subscription.get_message(timeout=MAX_WAIT_SECONDS):
                             self._next.pop(message["data"].decode(), asyncio.Event()).set()
             except RedisError as error:

@@ -4,14 +4,14 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Further arguments for the benchmarks that train, such as DATA="--data folder".
 DATA ?=
 
-.PHONY: demo test lint proto check-proto docs bench bench-learning check-install \
+.PHONY: demo test lint proto check-proto promises docs bench bench-learning check-install \
   check-vllm check-plan-execute chaos check-clients check-deploy check-doctor check-ui
 
 demo: .venv/.base
 	$(BIN)/groupmesh demo
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -27,6 +27,11 @@ check-proto: .venv-proto/.tools
 	scripts/check-proto-breaks
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && scripts/generate-stubs "$$fresh" \
 	  && diff -r -x __init__.py -x __pycache__ "$$fresh/groupmesh/v1" src/groupmesh/v1
+
+promises: .venv/.dev .venv-proto/.tools
+	scripts/check-proto-breaks
+	scripts/check-proto-breaks --accept
+	$(BIN)/python -m tests.promises.surface
 
 docs: .venv/.base
 	$(BIN)/python scripts/config_reference.py > docs/config.md

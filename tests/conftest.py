@@ -1,5 +1,6 @@
 import functools
 import json
+import os
 import shutil
 
 import pytest
@@ -11,6 +12,19 @@ from tests.support.models import make_model
 from tests.support.redis_servers import RedisServer
 
 torch.set_num_threads(1)
+# The tests start hundreds of processes, each of which would compile its modules again. Two tests
+# run at once, and torch's threads spin while they wait for a core.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Fixtures that are slow to make. The tests that share one stay on one worker.
+SHARED = ("mesh", "healthy", "trained")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if shared := [name for name in SHARED if name in item.fixturenames]:
+            item.add_marker(pytest.mark.xdist_group(shared[0]))
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from groupmesh.errors import UserError, describe, suggest
+from groupmesh.verl_modules import stand_in_for_verl
 
 _folders: list[str] = []
 
@@ -18,6 +19,7 @@ _folders: list[str] = []
 def _look_in(folder: Path) -> None:
     """After all that is installed, which a user's math.py must not shadow. But before the folders
     of earlier runs, whose modules of the same names are forgotten: they may be older versions."""
+    stand_in_for_verl()
     earlier = [known for known in _folders if known != str(folder)]
     for name, module in list(sys.modules.items()):
         top = name.partition(".")[0]

@@ -64,7 +64,8 @@ class Counter:
         return self.count
 '''
 VERL_TOOL = """
-from groupmesh.verl import BaseTool, ToolResponse
+from verl.tools.base_tool import BaseTool
+from verl.tools.schemas import ToolResponse
 
 class Checker(BaseTool):
     def __init__(self, config, tool_schema):

@@ -11,7 +11,7 @@ import sys
 
 import typer
 
-from groupmesh.cli import local, looking, shared
+from groupmesh.cli import local, looking, shared, starting
 from groupmesh.errors import GroupmeshError
 from groupmesh.terminal import printable
 
@@ -22,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for commands in (local, looking, shared):
+for commands in (starting, local, looking, shared):
     app.add_typer(commands.app)
 
 

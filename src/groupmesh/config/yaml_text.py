@@ -31,8 +31,14 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that this loader or any other would take for something else."""
+
+
 for _name, _pattern in _SCALARS.items():
     _Loader.add_implicit_resolver(_TAG + _name, re.compile(f"(?:{_pattern})$"), None)
+    _Dumper.add_implicit_resolver(_TAG + _name, re.compile(f"(?:{_pattern})$"), None)
+_Dumper.add_representer(WrittenFloat, yaml.SafeDumper.represent_float)
 _Loader.add_constructor(_TAG + "float", lambda _, node: WrittenFloat(node.value))
 
 
@@ -45,3 +51,7 @@ def parse_yaml(text: str, origin: str) -> Any:
         raise UserError(f"{origin}{line}: {error.problem}{advice}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"{origin}: not YAML: {error}") from None
+
+
+def dump_yaml(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)

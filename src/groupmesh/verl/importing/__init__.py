@@ -1,0 +1,1 @@
+"""`groupmesh import-verl`: from a shell script of Hydra overrides to a config."""

@@ -1,0 +1,125 @@
+"""A config in the making, which remembers the overrides behind each of its keys."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from pydantic import ValidationError
+
+from groupmesh.config import Config
+from groupmesh.config.section import first_problem
+from groupmesh.errors import UserError
+from groupmesh.text_files import WrittenFloat
+from groupmesh.verl.importing.keys import current_name
+from groupmesh.verl.importing.overrides import Override, Verdict
+
+PLACEHOLDER = "FILL-IN"
+_REQUIRED = ("model", "output_dir", "data.train")
+_REFERENCE = re.compile(r"\$\{([^}]*)\}")
+
+
+def as_text(value: Any) -> str:
+    return value.text if isinstance(value, WrittenFloat) else str(value)
+
+
+class Draft:
+    def __init__(self, overrides: Sequence[Override], remarks: Sequence[str] = ()) -> None:
+        self.remarks = list(remarks)
+        self._given: dict[str, Override] = {}
+        self._settings: dict[str, tuple[Any, list[Override]]] = {}
+        for override in overrides:
+            earlier = self._given.pop(key := current_name(override.key), None)
+            if earlier:
+                earlier.judge("unnecessary", f"replaced by {override.where}")
+            if not override.verdict:
+                self._given[key] = override
+        for key, override in list(self._given.items()):
+            if not self._resolve(override):
+                del self._given[key]
+                override.judge("unsupported", "it refers to a key that the script does not set")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self._given[key].value if key in self._given else None
+        return default if value is None else value
+
+    def count(self, key: str, default: int = 0) -> int:
+        """verl writes -1 for none. What is not a whole number is reported, and counts as unset."""
+        if type(value := self.get(key, default)) is int:
+            return max(value, 0)
+        self.judge("unsupported", f"expected a whole number, not {value!r}", key)
+        return default
+
+    def under(self, prefix: str) -> list[str]:
+        return [key for key in self._given if key.startswith(f"{prefix}.")]
+
+    def judge(self, verdict: Verdict, reason: str, *keys: str) -> None:
+        """The first verdict on a key stands."""
+        for key in keys:
+            if key in self._given and not self._given[key].verdict:
+                self._given[key].judge(verdict, reason)
+
+    def set(self, target: str, value: Any, *keys: str, remark: str = "") -> None:
+        self.judge("mapped", f"{target}. {remark}" if remark else target, *keys)
+        self._settings[target] = value, [self._given[key] for key in keys if key in self._given]
+
+    def copy(self, key: str, target: str, default: Any = None) -> None:
+        """`default` is verl's, where ours is another."""
+        if (value := self.get(key, default)) is not None:
+            self.set(target, value, key)
+
+    def finish(self) -> dict[str, Any]:
+        """Settings that load. What the config refuses is left out, and reported in its words."""
+        while True:
+            for target in _REQUIRED:
+                if target not in self._settings:
+                    self._settings[target] = PLACEHOLDER, []
+                    self.remarks.append(f"Fill in {target}")
+            try:
+                Config.model_validate(settings := self._nested())
+                return {key: settings[key] for key in Config.model_fields if key in settings}
+            except ValidationError as error:
+                self._give_way(*first_problem(error))
+
+    def _nested(self) -> dict[str, Any]:
+        settings: dict[str, Any] = {}
+        for target, (value, _) in self._settings.items():
+            *parents, last = target.split(".")
+            node = settings
+            for parent in parents:
+                node = node.setdefault(parent, {})
+            node[last] = value
+        return settings
+
+    def _give_way(self, key: str, problem: str) -> None:
+        verdict: Verdict = "unnecessary" if "would be ignored" in problem else "unsupported"
+        faulty = [
+            t for t in self._settings if f"{key}.".startswith(f"{t}.") or t.startswith(f"{key}.")
+        ]
+        if problem.startswith("Redis would hold"):
+            every, sources = self._settings.get(key, (10, []))
+            if every > 1:
+                self._settings[key] = every // 2, sources
+                for source in sources:
+                    source.judge("mapped", f"{key}, lowered so that Redis holds the steps between")
+                return
+            faulty = []
+        if not faulty:
+            raise UserError(f"no config can hold these settings. {key}: {problem}")
+        for target in faulty:
+            for source in self._settings.pop(target)[1]:
+                source.judge(verdict, f"{key} {problem}")
+
+    def _resolve(self, override: Override) -> bool:
+        """Hydra's `${other.key}`."""
+        for _ in range(8):
+            if not isinstance(text := override.value, str) or not _REFERENCE.search(text):
+                return True
+            with suppress(KeyError):
+                if whole := _REFERENCE.fullmatch(text):
+                    override.value = self._given[whole[1]].value
+                elif len(text) < 4096:
+                    override.value = _REFERENCE.sub(
+                        lambda m: as_text(self._given[m[1]].value), text
+                    )
+        return False

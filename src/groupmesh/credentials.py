@@ -25,7 +25,7 @@ def new_token() -> str:
 def own_token() -> str:
     """Empty if there is none."""
     token = (
-        os.environ.get(TOKEN) or (_file(f"{TOKEN}_FILE") or b"").decode(errors="replace")
+        os.environ.get(TOKEN) or (_file("GROUPMESH_TOKEN_FILE") or b"").decode(errors="replace")
     ).strip()
     if not (token.isascii() and token.isprintable()):
         raise UserError(f"{TOKEN} is not a token")

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+__all__ = ["GroupmeshError", "UserError"]
+
 
 class GroupmeshError(Exception):
     """Something went wrong, and the message says what."""

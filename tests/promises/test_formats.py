@@ -33,4 +33,11 @@ def test_a_stored_run_resumes_with_the_groups_that_redis_had(tiny, tmp_path, ver
     assert "Resuming from step 2" in project.train().stderr
     project.assert_accounted(4, prompts=2)
     assert project.lines("metrics")[:2] == read_lines(sample / "run/metrics.jsonl")
+    for name in ("metrics", "ledger"):
+        assert read_lines(sample / f"run/{name}.jsonl")[-1].keys() <= project.lines(name)[-1].keys()
+    for name in ("run.json", "checkpoints/*/manifest.json", "checkpoints/*/weights/manifest.json"):
+        old, new = (
+            json.loads(max(run.glob(name)).read_text()) for run in (sample / "run", project.run)
+        )
+        assert old.keys() <= new.keys()
     assert (project.run / "logs/agent_loop.log").read_text().count("accepted") == 2

@@ -5,7 +5,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
@@ -14,12 +14,16 @@ from prometheus_client import Counter
 from groupmesh import rpc, tracing
 from groupmesh.narration import word
 from groupmesh.v1 import work_pb2 as work
+from groupmesh.v1.status_pb2 import Status
 from groupmesh.v1.work_pb2_grpc import WorkServiceStub
+from groupmesh_services.outbox import Outbox
+from groupmesh_services.statuses import refusal_for, to_error, to_status
 
 log = logging.getLogger(__name__)
 _WAIT_SECONDS = 5
 _GROUPS = Counter("groupmesh_groups", "That a worker has ended", ["team", "stage", "outcome"])
 Fill = Callable[[work.ClaimGroupsResponse], Awaitable[None]]
+_Submission = tuple[work.SubmitGroupRequest, asyncio.Future[Status]]
 
 
 def queue_jobs(
@@ -46,9 +50,11 @@ class LeaseWorker:
     fill: Fill
     lease_seconds: float
     capacity: int = 64
+    _finished: Outbox[_Submission] = field(default_factory=Outbox, init=False)
 
     async def run(self) -> None:
         tasks: set[asyncio.Task[None]] = set()
+        submitting = asyncio.create_task(self._keep_submitting())
         try:
             while True:
                 if len(tasks) >= self.capacity:
@@ -66,9 +72,9 @@ class LeaseWorker:
         finally:
             if tasks:  # Or our own claim, not yet cancelled there, would take what we give back.
                 await asyncio.sleep(0.2)
-            for task in tasks:
+            for task in (*tasks, submitting):
                 task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await asyncio.gather(*tasks, submitting, return_exceptions=True)
 
     async def _hold(self, claim: work.ClaimGroupsResponse) -> None:
         lease = claim.lease
@@ -92,8 +98,7 @@ class LeaseWorker:
         tracing.current_traceparent.set(claim.group.traceparent)
         try:
             await self.fill(claim)
-            submission = work.SubmitGroupRequest(lease=lease, group=claim.group)
-            await rpc.call(self.stub.SubmitGroup, submission)
+            await self._submit(work.SubmitGroupRequest(lease=lease, group=claim.group))
             log.debug("slot %d of %s is accepted", lease.slot, lease.run)
             _GROUPS.labels(self.team, stage, "accepted").inc()
         except Exception as error:
@@ -103,3 +108,22 @@ class LeaseWorker:
             await rpc.call(
                 self.stub.ReleaseLease, work.ReleaseLeaseRequest(lease=lease, error=reason)
             )
+
+    async def _submit(self, request: work.SubmitGroupRequest) -> None:
+        outcome: asyncio.Future[Status] = asyncio.get_running_loop().create_future()
+        self._finished.put((request, outcome), request.ByteSize())
+        if (status := await outcome).code:
+            raise to_error(status)
+
+    async def _keep_submitting(self) -> None:
+        while batch := await self._finished.take():
+            request = work.BatchSubmitGroupsRequest(
+                parent=f"teams/{self.team}", requests=[request for request, _ in batch]
+            )
+            try:
+                statuses = (await rpc.call(self.stub.BatchSubmitGroups, request)).statuses
+            except grpc.aio.AioRpcError as error:
+                statuses = [to_status(refusal_for(error))] * len(batch)
+            for (_, outcome), status in zip(batch, statuses, strict=True):
+                if not outcome.cancelled():
+                    outcome.set_result(status)

@@ -7,8 +7,10 @@ from typing import Any
 import grpc
 
 from groupmesh.errors import UserError
+from groupmesh.v1.status_pb2 import Status
 
 Context = grpc.aio.ServicerContext[Any, Any]
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
 class Refusal(Exception):
@@ -19,19 +21,37 @@ class Refusal(Exception):
         self.code = code
 
 
+REFUSALS = (Refusal, UserError, grpc.aio.AioRpcError)
+
+
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise Refusal(grpc.StatusCode.INVALID_ARGUMENT, reason)
 
 
+def refusal_for(error: Exception) -> Refusal:
+    """Of one of REFUSALS. An upstream call's status is passed on as it is."""
+    if isinstance(error, grpc.aio.AioRpcError):
+        return Refusal(error.code(), error.details() or "")
+    if isinstance(error, Refusal):
+        return error
+    return Refusal(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+
 @asynccontextmanager
 async def as_status(context: Context) -> AsyncIterator[None]:
-    """An upstream call's status is passed on as it is."""
     try:
         yield
-    except Refusal as refusal:
+    except REFUSALS as error:
+        refusal = refusal_for(error)
         await context.abort(refusal.code, str(refusal))
-    except UserError as error:
-        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-    except grpc.aio.AioRpcError as error:
-        await context.abort(error.code(), error.details() or "")
+
+
+def to_status(refusal: Refusal | None) -> Status:
+    return Status(code=refusal.code.value[0], reason=str(refusal)) if refusal else Status()
+
+
+def to_error(status: Status) -> grpc.aio.AioRpcError:
+    """What a call of its own would have raised."""
+    code = _CODES.get(status.code, grpc.StatusCode.UNKNOWN)
+    return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), grpc.aio.Metadata(), status.reason)

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +21,7 @@ _RESTORED = "groupmesh:restored"
 QUEUES = {STAGE_SAMPLE: "sample", STAGE_SCORE: "score"}
 Destination = Literal["sample", "score", "scored"]
 Ending = Literal["succeeded", "failed", "cancelled"]
+Submission = tuple[Lease, Destination, Group]
 _KEYS = (
     "meta",
     "sample",
@@ -186,8 +187,12 @@ class Store:
     async def renew(self, lease: Lease) -> bool:
         return bool(await self._leased("renew", lease, int(lease.seconds * 1000)))
 
-    async def submit(self, lease: Lease, destination: Destination, group: Group) -> bool:
-        return bool(await self._leased("submit", lease, destination, group.SerializeToString()))
+    async def submit(self, run: str, submissions: Sequence[Submission]) -> list[bool]:
+        """Whether each is accepted."""
+        arguments: list[Any] = []
+        for lease, destination, group in submissions:
+            arguments += [*_holder(lease), destination, group.SerializeToString()]
+        return list(map(bool, await self._run("submit", run, *arguments)))
 
     async def release(self, lease: Lease, failed: bool) -> Group | None:
         """After the last attempt the lease stays held, and what is stored for it is returned."""
@@ -202,11 +207,14 @@ class Store:
         return [] if None in stored else [Group.FromString(group) for group in stored]
 
     async def _leased(self, script: str, lease: Lease, *arguments: Any) -> Any:
-        holder = (QUEUES[lease.stage], lease.slot, lease.token)
-        return await self._run(script, lease.run, *holder, *arguments)
+        return await self._run(script, lease.run, *_holder(lease), *arguments)
 
     async def _run(self, script: str, run: str, *arguments: Any) -> Any:
         return await self._scripts[script]([_key(run, name) for name in _KEYS], arguments)
+
+
+def _holder(lease: Lease) -> tuple[str, int, str]:
+    return QUEUES[lease.stage], lease.slot, lease.token
 
 
 def _key(run: str, name: str) -> str:

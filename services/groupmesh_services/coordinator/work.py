@@ -1,7 +1,8 @@
 """WorkService: what agent and reward workers call."""
 
 import random
-from collections.abc import AsyncIterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
 
 import grpc
 
@@ -9,9 +10,10 @@ from groupmesh import tracing
 from groupmesh.v1 import work_pb2 as pb
 from groupmesh.v1.types_pb2 import Group
 from groupmesh.v1.work_pb2_grpc import WorkServiceServicer
+from groupmesh_services.coordinator.plan import RunPlan
 from groupmesh_services.coordinator.state import State, check_run, check_team, handling
-from groupmesh_services.coordinator.store import QUEUES
-from groupmesh_services.statuses import Context, Refusal, require
+from groupmesh_services.coordinator.store import QUEUES, Submission
+from groupmesh_services.statuses import REFUSALS, Context, Refusal, refusal_for, require, to_status
 
 # An outage can cost a lease too, so a slot is blamed only after many workers have vanished on it.
 MAX_EXPIRIES = 10
@@ -39,17 +41,26 @@ class Work(WorkServiceServicer):
         self, request: pb.RenewLeaseRequest, context: Context
     ) -> pb.RenewLeaseResponse:
         async with handling(context):
-            _require_held(await self._store.renew(_checked(request.lease)))
+            if not await self._store.renew(_checked(request.lease)):
+                raise _lost()
             return pb.RenewLeaseResponse()
 
     async def SubmitGroup(
         self, request: pb.SubmitGroupRequest, context: Context
     ) -> pb.SubmitGroupResponse:
         async with handling(context):
-            lease = _checked(request.lease)
-            plan = await self._state.plan(lease.run)
-            _require_held(await self._store.submit(lease, *plan.route(lease, request.group)))
+            (refusal,) = await self._submit([request])
+            if refusal:
+                raise refusal
             return pb.SubmitGroupResponse()
+
+    async def BatchSubmitGroups(
+        self, request: pb.BatchSubmitGroupsRequest, context: Context
+    ) -> pb.BatchSubmitGroupsResponse:
+        async with handling(context):
+            check_team(request.parent)
+            refusals = await self._submit(request.requests)
+            return pb.BatchSubmitGroupsResponse(statuses=map(to_status, refusals))
 
     async def ReleaseLease(
         self, request: pb.ReleaseLeaseRequest, context: Context
@@ -95,11 +106,30 @@ class Work(WorkServiceServicer):
                 )
         return responses
 
+    async def _submit(self, requests: Sequence[pb.SubmitGroupRequest]) -> list[Refusal | None]:
+        """Each run's groups are stored by one script, and so wait for the disk once."""
+        refusals: list[Refusal | None] = [None] * len(requests)
+        plans: dict[str, RunPlan] = {}
+        routed: defaultdict[str, dict[int, Submission]] = defaultdict(dict)
+        for index, request in enumerate(requests):
+            try:
+                lease = _checked(request.lease)
+                if lease.run not in plans:
+                    plans[lease.run] = await self._state.plan(lease.run)
+                routed[lease.run][index] = lease, *plans[lease.run].route(lease, request.group)
+            except REFUSALS as error:
+                refusals[index] = refusal_for(error)
+        for run, submissions in routed.items():
+            accepted = await self._store.submit(run, list(submissions.values()))
+            for index, held in zip(submissions, accepted, strict=True):
+                refusals[index] = None if held else _lost()
+        return refusals
+
     async def _give_up(self, lease: pb.Lease, stored: Group, error: str) -> None:
         """A visible failed group fills the slot, so that its step can go ahead."""
         group = (await self._state.plan(lease.run)).group_for(lease, stored)
         group.error = error
-        await self._store.submit(lease, "scored", group)
+        await self._store.submit(lease.run, [(lease, "scored", group)])
 
 
 def _check_terms(stage: pb.Stage.ValueType, seconds: float) -> None:
@@ -113,6 +143,5 @@ def _checked(lease: pb.Lease) -> pb.Lease:
     return lease
 
 
-def _require_held(held: bool) -> None:
-    if not held:
-        raise Refusal(grpc.StatusCode.ABORTED, "the lease is no longer current")
+def _lost() -> Refusal:
+    return Refusal(grpc.StatusCode.ABORTED, "the lease is no longer current")

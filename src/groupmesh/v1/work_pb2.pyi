@@ -4,9 +4,12 @@ isort:skip_file
 """
 
 import builtins
+import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import groupmesh.v1.status_pb2
 import groupmesh.v1.types_pb2
 import sys
 import typing
@@ -206,6 +209,46 @@ class SubmitGroupResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___SubmitGroupResponse = SubmitGroupResponse
+
+@typing.final
+class BatchSubmitGroupsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PARENT_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    parent: builtins.str
+    """teams/{team}"""
+    @property
+    def requests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SubmitGroupRequest]:
+        """Of any of its runs, and of either stage."""
+
+    def __init__(
+        self,
+        *,
+        parent: builtins.str = ...,
+        requests: collections.abc.Iterable[global___SubmitGroupRequest] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["parent", b"parent", "requests", b"requests"]) -> None: ...
+
+global___BatchSubmitGroupsRequest = BatchSubmitGroupsRequest
+
+@typing.final
+class BatchSubmitGroupsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUSES_FIELD_NUMBER: builtins.int
+    @property
+    def statuses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[groupmesh.v1.status_pb2.Status]:
+        """One for each request, in their order."""
+
+    def __init__(
+        self,
+        *,
+        statuses: collections.abc.Iterable[groupmesh.v1.status_pb2.Status] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["statuses", b"statuses"]) -> None: ...
+
+global___BatchSubmitGroupsResponse = BatchSubmitGroupsResponse
 
 @typing.final
 class ReleaseLeaseRequest(google.protobuf.message.Message):

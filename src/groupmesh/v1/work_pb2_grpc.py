@@ -50,6 +50,11 @@ class WorkServiceStub(object):
                 request_serializer=groupmesh_dot_v1_dot_work__pb2.SubmitGroupRequest.SerializeToString,
                 response_deserializer=groupmesh_dot_v1_dot_work__pb2.SubmitGroupResponse.FromString,
                 _registered_method=True)
+        self.BatchSubmitGroups = channel.unary_unary(
+                '/groupmesh.v1.WorkService/BatchSubmitGroups',
+                request_serializer=groupmesh_dot_v1_dot_work__pb2.BatchSubmitGroupsRequest.SerializeToString,
+                response_deserializer=groupmesh_dot_v1_dot_work__pb2.BatchSubmitGroupsResponse.FromString,
+                _registered_method=True)
         self.ReleaseLease = channel.unary_unary(
                 '/groupmesh.v1.WorkService/ReleaseLease',
                 request_serializer=groupmesh_dot_v1_dot_work__pb2.ReleaseLeaseRequest.SerializeToString,
@@ -82,6 +87,13 @@ class WorkServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def BatchSubmitGroups(self, request, context):
+        """Several SubmitGroup calls for the cost of one. Each is accepted or refused by itself.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReleaseLease(self, request, context):
         """Gives a lease back without a result.
         """
@@ -106,6 +118,11 @@ def add_WorkServiceServicer_to_server(servicer, server):
                     servicer.SubmitGroup,
                     request_deserializer=groupmesh_dot_v1_dot_work__pb2.SubmitGroupRequest.FromString,
                     response_serializer=groupmesh_dot_v1_dot_work__pb2.SubmitGroupResponse.SerializeToString,
+            ),
+            'BatchSubmitGroups': grpc.unary_unary_rpc_method_handler(
+                    servicer.BatchSubmitGroups,
+                    request_deserializer=groupmesh_dot_v1_dot_work__pb2.BatchSubmitGroupsRequest.FromString,
+                    response_serializer=groupmesh_dot_v1_dot_work__pb2.BatchSubmitGroupsResponse.SerializeToString,
             ),
             'ReleaseLease': grpc.unary_unary_rpc_method_handler(
                     servicer.ReleaseLease,
@@ -195,6 +212,33 @@ class WorkService(object):
             '/groupmesh.v1.WorkService/SubmitGroup',
             groupmesh_dot_v1_dot_work__pb2.SubmitGroupRequest.SerializeToString,
             groupmesh_dot_v1_dot_work__pb2.SubmitGroupResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def BatchSubmitGroups(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/groupmesh.v1.WorkService/BatchSubmitGroups',
+            groupmesh_dot_v1_dot_work__pb2.BatchSubmitGroupsRequest.SerializeToString,
+            groupmesh_dot_v1_dot_work__pb2.BatchSubmitGroupsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -21,6 +21,7 @@ from groupmesh_services.coordinator.state import State
 from groupmesh_services.coordinator.training import Training
 from groupmesh_services.coordinator.work import MAX_EXPIRIES, Work
 from groupmesh_services.leases import LeaseWorker
+from groupmesh_services.statuses import to_error
 from tests.support.builders import make_config, trajectory, write_lines
 
 
@@ -285,6 +286,44 @@ async def test_bad_names_and_bad_groups_are_refused(client):
     claim, _ = await client.claim(STAGE_SCORE)
     for rewards in ((1,), (1, None), (1, float("nan"))):
         await refused(client.submit(claim, rewards), StatusCode.INVALID_ARGUMENT)
+
+
+async def test_each_group_of_a_batch_is_accepted_or_refused_by_itself(client, tmp_path):
+    await client.begin(rollout__max_staleness=1)
+    await Client(client.channel, tmp_path, "two").begin()
+    claims = sorted(await client.claim(), key=lambda claim: (claim.lease.slot, claim.lease.run))
+    for claim in claims:
+        claim.group.trajectories.extend([trajectory([1], [2], reward=None)] * 2)
+    claims[1].lease.token = "stale"
+    del claims[2].group.trajectories[0]
+    claims[4].lease.run = "teams/t/runs/absent"
+    requests = [{"lease": claim.lease, "group": claim.group} for claim in claims]
+    batch = work_pb2.BatchSubmitGroupsRequest(parent="teams/t", requests=requests)
+    for _ in range(2):  # Its reply may have been lost.
+        statuses = (await client.work.BatchSubmitGroups(batch)).statuses
+        codes = " ".join(to_error(status).code().name for status in statuses)
+        assert codes == "OK ABORTED INVALID_ARGUMENT OK NOT_FOUND OK"
+    scoring = {
+        (claim.lease.run[-3:], claim.lease.slot) for claim in await client.claim(STAGE_SCORE)
+    }
+    assert scoring == {("one", 0), ("two", 1), ("one", 3)}
+
+
+async def test_a_workers_refused_group_fails_alone(client):
+    await client.begin()
+
+    async def fill(claim):
+        claim.group.trajectories.extend(
+            [trajectory([1], [2], reward=None)] * (1 + claim.lease.slot)
+        )
+
+    worker = asyncio.create_task(LeaseWorker(client.work, "t", STAGE_SAMPLE, fill, 600).run())
+    (claim,) = await client.claim(STAGE_SCORE, wait=60)
+    await client.submit(claim)
+    failed, fine = await client.read(1, wait=60)
+    worker.cancel()
+    await asyncio.wait([worker])
+    assert (failed.error, fine.error) == ("a group needs 2 trajectories", "")
 
 
 async def test_state_of_a_newer_format_is_left_alone(client):

@@ -85,9 +85,8 @@ def test_no_history_loses_replaces_or_strands_a_slot(redis_server):
             else:
                 onward = "score" if lease.stage == STAGE_SAMPLE else "scored"
                 is_repeat = accepted.get(lease.slot) == lease.token
-                assert do(store.submit(lease, onward, Group(error=lease.token))) == (
-                    is_current or is_repeat
-                )
+                submission = lease, onward, Group(error=lease.token)
+                assert do(store.submit(self.run, [submission])) == [is_current or is_repeat]
             if is_current:
                 del self.holder[lease.slot]
                 accepted.update({} if releases else {lease.slot: lease.token})

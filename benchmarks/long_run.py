@@ -63,7 +63,7 @@ def main() -> None:
             f"pyarrow reads the rewards of all {rows:,} episodes in "
             f"{time.monotonic() - started:.1f} s"
         )
-    sys.exit(marks[1] > TARGET_SECONDS or size > TARGET_MB)
+    sys.exit(marks[2] > TARGET_SECONDS or size > TARGET_MB)
 
 
 if __name__ == "__main__":

@@ -8,8 +8,9 @@ from typing import Any
 
 from groupmesh.doctor.checks import examine
 from groupmesh.errors import UserError
-from groupmesh.models.chat import ChatFormat, keep_torch_out
+from groupmesh.models.chat import keep_torch_out
 from groupmesh.models.files import locate_model
+from groupmesh.models.spelling import Spelling
 from groupmesh.narration import narrate
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.episodes import PLAIN_COLUMNS, read_step
@@ -82,7 +83,7 @@ def group_view(
     }
 
 
-def _episode(row: dict[str, Any], chat: ChatFormat | None) -> dict[str, Any]:
+def _episode(row: dict[str, Any], chat: Spelling | None) -> dict[str, Any]:
     trajectory = Trajectory.FromString(row["trajectory_pb"])
     kinds = {event.WhichOneof("kind") for event in trajectory.events}
     # A plan's attempts say all that its calls of tools do.
@@ -107,10 +108,10 @@ def _episode(row: dict[str, Any], chat: ChatFormat | None) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=8)
-def _tokenizer(model: str, revision: str | None) -> ChatFormat | None:
+def _tokenizer(model: str, revision: str | None) -> Spelling | None:
     """Without it, the page shows responses and no tokens."""
     keep_torch_out()
     try:
-        return ChatFormat(locate_model(model, revision, weights=False))
+        return Spelling(locate_model(model, revision, weights=False))
     except UserError:
         return None

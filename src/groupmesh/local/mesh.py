@@ -16,11 +16,10 @@ from groupmesh.config.tools import BUILT_IN as BUILT_IN_TOOLS
 from groupmesh.local.ports import Ports, is_listening
 from groupmesh.local.redis_server import configure_redis
 from groupmesh.local.supervisor import Supervisor
+from groupmesh.runs.checkpoints import SAVE_SECONDS
 from groupmesh.tether import python_module
 
 _ROLES = ("redis", "coordinator", "gateway", "http", "reward")
-# torchrun gives its ranks 30 seconds after SIGTERM.
-_SAVE_SECONDS = 35
 # By default glibc hands each freed tensor back to the kernel, and faults the next one in page by
 # page. These keep the memory for reuse.
 _KEEP_MEMORY = {
@@ -182,8 +181,8 @@ class Mesh:
         )
 
     def stop_trainers(self) -> None:
-        """They save first."""
-        self.supervisor.stop(self._trainers, _SAVE_SECONDS)
+        """They save first, and then torchrun and the host each need a moment to end."""
+        self.supervisor.stop(self._trainers, SAVE_SECONDS + 5)
 
     def _start_host(
         self, name: str, agent_loop: str, reward: str, environment: dict[str, str], *arguments: str

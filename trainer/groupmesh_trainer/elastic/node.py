@@ -17,6 +17,7 @@ import psutil
 
 from groupmesh import heartbeat, rpc
 from groupmesh.config import Config
+from groupmesh.runs.checkpoints import SAVE_SECONDS
 from groupmesh.tether import python_module, tethered, tethered_by_launcher
 from groupmesh.v1.runs_pb2 import Run
 from groupmesh.v1.training_pb2 import FinishRunRequest, KeepRunRequest
@@ -25,7 +26,6 @@ from groupmesh.v1.training_pb2_grpc import TrainingServiceStub
 log = logging.getLogger(__name__)
 # torchrun ends a failure with about 25 lines of its own, and the cause comes before them.
 _LOG_LINES = 50
-SAVE_SECONDS = 30
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from groupmesh.models.chat import ChatFormat, keep_torch_out
 from groupmesh.models.files import locate_model
 from groupmesh.tools.parsing import FORMATS, parse_tool_calls
 from groupmesh.v1.generation_pb2 import GenerateResponse
-from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer
 from groupmesh.v1.types_pb2 import FINISH_REASON_STOP
+from groupmesh_services.multiplex import ManyServicer
 from tests.support.fuzz import PIECES
 
 TOOLS = """
@@ -34,7 +34,7 @@ def wait():
 """
 
 
-class AlwaysCalls(GenerationServiceServicer):
+class AlwaysCalls(ManyServicer):
     def __init__(self) -> None:
         keep_torch_out()
         chat = ChatFormat(locate_model(MODEL, weights=False))

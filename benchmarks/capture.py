@@ -15,8 +15,8 @@ from groupmesh import rpc
 from groupmesh.local.mesh import scratch_folder
 from groupmesh.models.files import locate_model
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
-from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer
 from groupmesh.v1.types_pb2 import FINISH_REASON_STOP
+from groupmesh_services.multiplex import ManyServicer
 from tests.support.endpoints import endpoint
 
 TURNS, TARGET_MS = 50, 5
@@ -25,7 +25,7 @@ REPLY = GenerateResponse(
 )
 
 
-class Instant(GenerationServiceServicer):
+class Instant(ManyServicer):
     async def Generate(self, request, context):
         await context.write(REPLY)
 

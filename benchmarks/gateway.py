@@ -1,13 +1,16 @@
 """One gateway process with tracing and a token, in front of an instant engine, beside vllm-router.
 
 Client, proxy and engine share the machine, so rates are for each second of the proxy's own CPU.
+Answers that come at once share messages more than real ones do, so it is also run with delays.
 """
 
 import asyncio
 import itertools
+import random
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -23,16 +26,18 @@ from groupmesh.local.ports import Ports, is_listening
 from groupmesh.local.supervisor import Supervisor
 from groupmesh.tether import python_module
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
-from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer, GenerationServiceStub
+from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
 from groupmesh.v1.types_pb2 import FINISH_REASON_STOP
 from groupmesh_services.gateway.router import Router
+from groupmesh_services.multiplex import ManyServicer, ManyStub
 from tests.support.collectors import Collector, collector
 
 REQUESTS, STREAMS, TARGET = 10_000, 5000, 1500
+SCATTER_SECONDS = 0.1
 PROMPT, ANSWER = list(range(1000, 1512)), list(range(1000, 1128))
 
 
-class Instant(GenerationServiceServicer):
+class Instant(ManyServicer):
     def __init__(self) -> None:
         self._reply = GenerateResponse(
             token_ids=ANSWER, logprobs=[-1] * 128, finish_reason=FINISH_REASON_STOP
@@ -42,6 +47,8 @@ class Instant(GenerationServiceServicer):
         if request.chunk_tokens:
             await context.write(GenerateResponse(token_ids=[1], logprobs=[-1]))
             await asyncio.Event().wait()
+        if request.seed:
+            await asyncio.sleep(random.uniform(0, SCATTER_SECONDS))
         await context.write(self._reply)
 
 
@@ -92,22 +99,32 @@ async def ours(supervisor: Supervisor, address: str, spans: Collector) -> float:
             GenerateRequest(token_ids=PROMPT, sampling={"max_tokens": 128}),
         )
 
-        def send(number: int) -> Awaitable[object]:
+        def send(method: Callable[..., object], delay: bool, number: int) -> Awaitable[object]:
             own = GenerateRequest(session=str(number), group=str(number // 8), group_size=8)
             own.MergeFrom(request)
-            return rpc.collect(stub.Generate, own)
+            own.seed = int(delay)
+            with_parent = rpc.trace_metadata(f"00-{number + 2:032x}-{1:016x}-01")
+            return rpc.collect(method, own, metadata=with_parent)
 
-        per_core, by_clock = await rate(gateway, send)
-        await asyncio.sleep(1.5)
-        print(
-            f"groupmesh:   {per_core:6,.0f} requests a CPU-second ({by_clock:,.0f} a second here), "
-            f"{spans.count:,} spans"
-        )
+        many, rates = ManyStub(stub), []
+        for how, method, delay in (
+            ("as agent loops call it", many.Generate, False),
+            (f"with answers scattered over {SCATTER_SECONDS} s", many.Generate, True),
+            ("with a gRPC call for each", stub.Generate, False),
+        ):
+            before = spans.count
+            per_core, by_clock = await rate(gateway, partial(send, method, delay))
+            rates.append(per_core)
+            await asyncio.sleep(1.5)
+            print(
+                f"groupmesh:   {per_core:6,.0f} requests a CPU-second ({by_clock:,.0f} a second "
+                f"here), {spans.count - before:,} spans, {how}"
+            )
         streams = [stub.Generate(GenerateRequest(chunk_tokens=1)) for _ in range(STREAMS)]
         first = await asyncio.gather(*(stream.read() for stream in streams))
         assert grpc.aio.EOF not in first and not any(stream.done() for stream in streams)
         print(f"{STREAMS:,} open streams in {gateway.memory_info().rss / 1e6:.0f} MB")
-    return per_core
+    return rates[0]
 
 
 async def peer(supervisor: Supervisor, ports: Ports) -> None:

@@ -16,8 +16,8 @@ from groupmesh.models.chat import ChatFormat, keep_torch_out
 from groupmesh.models.files import locate_model
 from groupmesh.runs.records import read_record
 from groupmesh.v1.generation_pb2 import GenerateResponse
-from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer
 from groupmesh.v1.types_pb2 import FINISH_REASON_STOP
+from groupmesh_services.multiplex import ManyServicer
 from tests.support.planners import TOOLS, Planner, plan, say, step
 
 TASKS = 200
@@ -47,7 +47,7 @@ def reflect_on(prompt: str) -> dict:
     return say("retry", "The server is busy.") if "503" in error else say("replan", "It is down.")
 
 
-class Model(GenerationServiceServicer):
+class Model(ManyServicer):
     def __init__(self) -> None:
         keep_torch_out()
         self._chat = ChatFormat(locate_model(MODEL, weights=False))

@@ -11,9 +11,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from groupmesh import rpc
 from groupmesh.errors import UserError
 from groupmesh.v1 import runs_pb2
-from groupmesh.v1.generation_pb2 import GenerateRequest
+from groupmesh.v1.generation_pb2 import GenerateManyResponse, GenerateRequest
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
 from groupmesh.v1.runs_pb2_grpc import RunServiceStub
+from groupmesh_services.statuses import to_error
 
 RUN = "teams/red/runs/main"
 AIMED_AT_RED = {
@@ -35,14 +36,16 @@ def methods_at(address, token):
 
 
 def code_of(address, token, method):
+    is_many = method.name == "GenerateMany"
     fields = {
         key: value for key, value in AIMED_AT_RED.items() if key in method.input_type.fields_by_name
     }
     fields |= {"team": "teams/red"} if method.name in ("GetUsage", "CreateToken") else {}
+    fields |= {"calls": [{"request": {"policy": {"run": RUN}}}]} if is_many else {}
     request = message_factory.GetMessageClass(method.input_type)(**fields).SerializeToString()
     channel = rpc.connect_blocking(address, token)
     try:
-        list(
+        replies = list(
             channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")(
                 iter([request]), timeout=20
             )
@@ -51,6 +54,8 @@ def code_of(address, token, method):
         return error.code()
     finally:
         channel.close()
+    if is_many:
+        return to_error(GenerateManyResponse.FromString(replies[0]).replies[0].failure).code()
     return StatusCode.OK
 
 

@@ -5,17 +5,18 @@ from groupmesh.config import Config
 from groupmesh.models.chat import ChatFormat
 from groupmesh.v1 import types_pb2 as pb
 from groupmesh.v1.generation_pb2 import GenerateResponse
-from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer, GenerationServiceStub
+from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
 from groupmesh.v1.rollout_pb2 import RolloutRequest
 from groupmesh.v1.rollout_pb2_grpc import RolloutServiceStub
 from groupmesh_services.agent_loop.runner import Runner
 from groupmesh_services.agent_loop.servicer import Rollouts
+from groupmesh_services.multiplex import ManyServicer
 from groupmesh_services.run_cache import RunCache
 from tests.support.builders import settings
 from tests.support.models import TURN_END
 
 
-class ScriptedModel(GenerationServiceServicer):
+class ScriptedModel(ManyServicer):
     """`script` is a list of replies, as text or ids, or a function from the prompt to one."""
 
     def __init__(self, folder, script):

@@ -8,9 +8,9 @@ from groupmesh.models.files import model_limits
 from groupmesh.v1 import engines_pb2
 from groupmesh.v1.engines_pb2_grpc import EngineServiceServicer
 from groupmesh.v1.generation_pb2 import GenerateResponse
-from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer
 from groupmesh.v1.types_pb2 import FINISH_REASON_STOP
 from groupmesh_services.engine.servicer import EngineServicer
+from groupmesh_services.multiplex import ManyServicer
 
 
 @asynccontextmanager
@@ -22,7 +22,7 @@ async def running(engine, config):
         await engine.close()
 
 
-class ScriptedEngine(GenerationServiceServicer, EngineServiceServicer):
+class ScriptedEngine(ManyServicer, EngineServiceServicer):
     """Sends a token in each response. After the first it may wait for `proceed`, or fail.
 
     Without `tokens`, it counts on from the length of the context.

@@ -34,6 +34,7 @@ from groupmesh_services.agent_loop.external.lobby import Lobby
 from groupmesh_services.agent_loop.external.session import Abandoned
 from groupmesh_services.agent_loop.plan_execute.agent import PlanExecute
 from groupmesh_services.agent_loop.text_speaker import TextSpeaker
+from groupmesh_services.multiplex import ManyStub
 
 log = logging.getLogger(__name__)
 _OFFERS = 3
@@ -57,7 +58,7 @@ class Task:
 class Runner:
     kit: Kit
     agents: dict[str, Factory]
-    model: GenerationServiceStub | ChatServer
+    model: ManyStub | ChatServer
     context_length: int | None = None
 
     @classmethod
@@ -91,7 +92,7 @@ class Runner:
             )
         kit = Kit(config, chat, dialect, await Toolbox.start(config.tools, config.tool_calls))
         if chat:
-            return cls(kit, agents, gateway, context)
+            return cls(kit, agents, ManyStub(gateway), context)
         return cls(
             kit,
             agents,

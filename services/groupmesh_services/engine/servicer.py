@@ -17,10 +17,10 @@ from groupmesh.runs.policies import policy_folder, weights_file
 from groupmesh.v1 import engines_pb2 as pb
 from groupmesh.v1.engines_pb2_grpc import EngineServiceServicer
 from groupmesh.v1.generation_pb2 import GenerateRequest
-from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA
 from groupmesh_services.access import caller
 from groupmesh_services.engine.policies import Policies
+from groupmesh_services.multiplex import ManyServicer
 from groupmesh_services.statuses import Context, Refusal, as_status, require
 
 MAX_WAITING = 4096
@@ -30,7 +30,7 @@ _CACHE_USE = Gauge("groupmesh_engine_cache_use", "The share of the KV cache that
 _DEFAULT_CONTEXT = 2**20
 
 
-class EngineServicer(GenerationServiceServicer, EngineServiceServicer):
+class EngineServicer(ManyServicer, EngineServiceServicer):
     def __init__(
         self, engine: Engine, config: Config, limits: ModelLimits, storage: Path | None = None
     ) -> None:

@@ -7,7 +7,6 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
 
 import grpc
 
@@ -17,6 +16,7 @@ from groupmesh.v1.engines_pb2_grpc import EngineServiceStub
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
 from groupmesh_services.gateway.breaker import Breaker
 from groupmesh_services.gateway.router import EngineState, Router
+from groupmesh_services.multiplex import Call, ManyStub
 
 log = logging.getLogger(__name__)
 # Engines get a little more than they can run, so that none waits for the gateway.
@@ -28,11 +28,11 @@ class Member:
     def __init__(self, state: EngineState) -> None:
         self.state = state
         self.channel = rpc.connect(state.address)
-        self.generation = GenerationServiceStub(self.channel)
+        self.generation = ManyStub(GenerationServiceStub(self.channel))
         self.control = EngineServiceStub(self.channel)
         self.breaker = Breaker()
         self.answers = self.draining = False
-        self.streams: set[Any] = set()
+        self.streams: set[Call] = set()
         self.watcher: asyncio.Task[None] | None = None
 
     def evict(self) -> None:

@@ -12,13 +12,13 @@ from grpc import StatusCode
 from groupmesh import rpc, tracing
 from groupmesh.seeds import derive_seed
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
-from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer
 from groupmesh.v1.types_pb2 import FINISH_REASON_STOP
 from groupmesh_services.access import Caller, caller
 from groupmesh_services.gateway.admission import Admission
 from groupmesh_services.gateway.pool import Member, Pool
 from groupmesh_services.gateway.router import EngineState, Placement
 from groupmesh_services.gateway.usage import Meter
+from groupmesh_services.multiplex import ManyServicer
 from groupmesh_services.statuses import Context, Refusal, as_status, require
 
 MAX_NAME_CHARACTERS = 512
@@ -42,7 +42,7 @@ class _Progress:
     last: GenerateResponse | None = None
 
 
-class Gateway(GenerationServiceServicer):
+class Gateway(ManyServicer):
     def __init__(self, pool: Pool, max_requests: int = MAX_REQUESTS) -> None:
         self.pool, self.meter = pool, Meter()
         # As of each team's latest request.
@@ -167,27 +167,21 @@ class Gateway(GenerationServiceServicer):
         member.streams.add(stream)
         relayed: list[int] = []
         try:
-            while (response := await stream.read()) is not grpc.aio.EOF:
-                if response.finish_reason:
+            while True:
+                if (response := await stream.read()).finish_reason:
                     response.engine, progress.last = member.state.name, response
                 await write(response)
                 progress.sampled += len(response.token_ids)
                 if response.finish_reason:
                     return
                 relayed += response.token_ids
-            failure = Refusal(StatusCode.UNAVAILABLE, "the engine's stream ended early")
         except grpc.aio.AioRpcError as error:
-            code = StatusCode.UNAVAILABLE if error.code() == StatusCode.CANCELLED else error.code()
-            failure = Refusal(code, error.details() or "")
-        except asyncio.CancelledError:
-            task = asyncio.current_task()
-            if not stream.cancelled() or (task and task.cancelling()):
-                raise
-            failure = Refusal(StatusCode.UNAVAILABLE, "the engine has been taken out")
+            failure = Refusal(error.code(), error.details() or "")
+            if error.code() == StatusCode.CANCELLED:
+                failure = Refusal(StatusCode.UNAVAILABLE, "the engine has been taken out")
         finally:
             member.streams.discard(stream)
-            if not progress.last:
-                stream.cancel()
+            stream.cancel()
         request.token_ids.extend(relayed)
         request.sampling.max_tokens -= len(relayed)
         raise failure

@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import groupmesh.v1.status_pb2
 import groupmesh.v1.types_pb2
 import typing
 
@@ -124,3 +125,104 @@ class GenerateResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "engine", b"engine", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "policy", b"policy", "token_ids", b"token_ids"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
+
+@typing.final
+class CallRequest(google.protobuf.message.Message):
+    """Starts or cancels one call of GenerateMany."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    REQUEST_FIELD_NUMBER: builtins.int
+    TRACEPARENT_FIELD_NUMBER: builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """The caller's name for it. An open call with the same id is cancelled."""
+    traceparent: builtins.str
+    """The span that it continues. May be empty."""
+    timeout_seconds: builtins.float
+    """After this long it fails with DEADLINE_EXCEEDED. 0 for never."""
+    @property
+    def request(self) -> global___GenerateRequest:
+        """Absent to only cancel."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        request: global___GenerateRequest | None = ...,
+        traceparent: builtins.str = ...,
+        timeout_seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "request", b"request", "timeout_seconds", b"timeout_seconds", "traceparent", b"traceparent"]) -> None: ...
+
+global___CallRequest = CallRequest
+
+@typing.final
+class CallReply(google.protobuf.message.Message):
+    """A part of one call's answer. A finish reason or a failure ends the call."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    RESPONSE_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """As in its CallRequest."""
+    @property
+    def response(self) -> global___GenerateResponse:
+        """As from Generate."""
+
+    @property
+    def failure(self) -> groupmesh.v1.status_pb2.Status:
+        """The other calls go on."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        response: global___GenerateResponse | None = ...,
+        failure: groupmesh.v1.status_pb2.Status | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure", "kind", b"kind", "response", b"response"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "id", b"id", "kind", b"kind", "response", b"response"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["response", "failure"] | None: ...
+
+global___CallReply = CallReply
+
+@typing.final
+class GenerateManyRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALLS_FIELD_NUMBER: builtins.int
+    @property
+    def calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CallRequest]:
+        """Taken in order."""
+
+    def __init__(
+        self,
+        *,
+        calls: collections.abc.Iterable[global___CallRequest] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["calls", b"calls"]) -> None: ...
+
+global___GenerateManyRequest = GenerateManyRequest
+
+@typing.final
+class GenerateManyResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPLIES_FIELD_NUMBER: builtins.int
+    @property
+    def replies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CallReply]:
+        """Those of one call are in order."""
+
+    def __init__(
+        self,
+        *,
+        replies: collections.abc.Iterable[global___CallReply] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["replies", b"replies"]) -> None: ...
+
+global___GenerateManyResponse = GenerateManyResponse

@@ -40,6 +40,11 @@ class GenerationServiceStub(object):
                 request_serializer=groupmesh_dot_v1_dot_generation__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=groupmesh_dot_v1_dot_generation__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.GenerateMany = channel.stream_stream(
+                '/groupmesh.v1.GenerationService/GenerateMany',
+                request_serializer=groupmesh_dot_v1_dot_generation__pb2.GenerateManyRequest.SerializeToString,
+                response_deserializer=groupmesh_dot_v1_dot_generation__pb2.GenerateManyResponse.FromString,
+                _registered_method=True)
 
 
 class GenerationServiceServicer(object):
@@ -53,6 +58,14 @@ class GenerationServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GenerateMany(self, request_iterator, context):
+        """Many Generate calls on one stream, which costs far less. Agent loops and gateways call this.
+        A call that starts more than 10 s after the stream gets UNAVAILABLE: open another.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GenerationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +73,11 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=groupmesh_dot_v1_dot_generation__pb2.GenerateRequest.FromString,
                     response_serializer=groupmesh_dot_v1_dot_generation__pb2.GenerateResponse.SerializeToString,
+            ),
+            'GenerateMany': grpc.stream_stream_rpc_method_handler(
+                    servicer.GenerateMany,
+                    request_deserializer=groupmesh_dot_v1_dot_generation__pb2.GenerateManyRequest.FromString,
+                    response_serializer=groupmesh_dot_v1_dot_generation__pb2.GenerateManyResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +108,33 @@ class GenerationService(object):
             '/groupmesh.v1.GenerationService/Generate',
             groupmesh_dot_v1_dot_generation__pb2.GenerateRequest.SerializeToString,
             groupmesh_dot_v1_dot_generation__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GenerateMany(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/groupmesh.v1.GenerationService/GenerateMany',
+            groupmesh_dot_v1_dot_generation__pb2.GenerateManyRequest.SerializeToString,
+            groupmesh_dot_v1_dot_generation__pb2.GenerateManyResponse.FromString,
             options,
             channel_credentials,
             insecure,

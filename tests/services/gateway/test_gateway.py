@@ -16,6 +16,7 @@ from groupmesh_services.gateway.admin import Admin
 from groupmesh_services.gateway.pool import Pool
 from groupmesh_services.gateway.router import Router
 from groupmesh_services.gateway.servicer import Gateway
+from groupmesh_services.multiplex import ManyStub
 from tests.support.engines import ScriptedEngine
 
 COUNTING = GenerateRequest(token_ids=[0, 1], sampling={"max_tokens": 6}, seed=1)
@@ -37,8 +38,8 @@ async def code_of(call):
     return caught.value.code()
 
 
-@pytest.fixture
-async def gateway_for(serve, monkeypatch):
+@pytest.fixture(params=["Generate", "GenerateMany"])
+async def gateway_for(serve, monkeypatch, request):
     monkeypatch.setattr(pool_module, "_CHECK_SECONDS", 0.02)
     pool = Pool(Router(), check_timeout=1)
 
@@ -50,7 +51,8 @@ async def gateway_for(serve, monkeypatch):
         gateway = Gateway(pool, **options)
         gateway.channel = (await serve(gateway, Admin(pool)))[1]
         gateway.admin = GatewayServiceStub(gateway.channel)
-        return gateway, GenerationServiceStub(gateway.channel)
+        stub = GenerationServiceStub(gateway.channel)
+        return gateway, stub if request.param == "Generate" else ManyStub(stub)
 
     yield start
     assert not any(engine.in_flight for engine in pool.router.engines.values())

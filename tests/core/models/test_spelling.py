@@ -13,7 +13,7 @@ from tests.support.models import VOCABULARY
 
 def test_tokens_read_as_in_training_and_transformers_is_not_imported(tiny):
     chat = ChatFormat(tiny())
-    ids = chat.encode([{"role": "user", "content": "Grüße , 世界 ."}]) + [VOCABULARY - 1]
+    ids = [*chat.encode([{"role": "user", "content": "Grüße , 世界 ."}]), VOCABULARY - 1]
     for special in (False, True):
         assert Spelling(tiny()).decode(ids, special=special) == chat.decode(ids, special=special)
     code = (

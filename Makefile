@@ -93,7 +93,7 @@ check-ui: .venv/.dev .venv/.ui-check
 
 .venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(PIP) --editable .
+	$(PIP) --editable '.[vision]'
 	touch $@
 
 .venv/.dev .venv/.bench .venv/.ui-check: .venv/.%: .venv/.base

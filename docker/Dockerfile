@@ -20,7 +20,7 @@ FROM base AS cpu
 # Where torch's CPU build is. PyPI's brings several gigabytes of CUDA.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --quiet --constraint /source/constraints.txt --index-url "$TORCH_INDEX" torch \
- && pip install --quiet --constraint /source/constraints.txt '/source[mcp]'
+ && pip install --quiet --constraint /source/constraints.txt '/source[mcp,vision]'
 USER 10001
 
 FROM base AS gpu
@@ -28,7 +28,7 @@ FROM base AS gpu
 RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends gcc libc6-dev python3-dev \
  && rm -rf /var/lib/apt/lists/*
 COPY scripts/install-vllm /source/
-RUN pip install --quiet --constraint /source/constraints.txt '/source[mcp]' \
+RUN pip install --quiet --constraint /source/constraints.txt '/source[mcp,vision]' \
  && PYTHON=/usr/bin/python3 /source/install-vllm /opt/vllm gpu \
  && ln -s /opt/vllm/bin/vllm /opt/groupmesh/bin/vllm
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -10,6 +10,7 @@ from groupmesh import rpc
 from groupmesh_services.serving import start_server
 from tests.support.models import make_model
 from tests.support.redis_servers import RedisServer
+from tests.support.vision import make_vision_model
 
 torch.set_num_threads(1)
 # The tests start hundreds of processes, each of which would compile its modules again. Two tests
@@ -36,6 +37,11 @@ def tiny(tmp_path_factory):
         return make_model(tmp_path_factory.mktemp(architecture), architecture)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_vision(tmp_path_factory):
+    return functools.cache(lambda kind: make_vision_model(tmp_path_factory.mktemp(kind), kind))
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ import grpc
 
 from groupmesh.agents import Reply
 from groupmesh.json_text import strict_json
+from groupmesh.media.intake import Intake, kind_of, text_of
 from groupmesh.messages import Messages
 from groupmesh_services.statuses import Refusal
 
@@ -78,7 +79,8 @@ def read_body(body: bytes) -> dict[str, Any]:
     return {key: value for key, value in given.items() if value is not None}
 
 
-def read_call(given: dict[str, Any]) -> ChatCall:
+def read_call(given: dict[str, Any], intake: Intake | None = None) -> ChatCall:
+    """With an intake, it stores the images, which takes time."""
     for key, value in given.items():
         if key in _ONLY and value not in _ONLY[key]:
             raise bad(key, f"only {' or '.join(map(json.dumps, _ONLY[key]))} is supported")
@@ -107,7 +109,7 @@ def read_call(given: dict[str, Any]) -> ChatCall:
         raise bad("messages", "must be a list with at least one message")
     offered = [] if given.get("tool_choice") == "none" else tools
     return ChatCall(
-        [_message(n, m) for n, m in enumerate(messages)],
+        [_message(n, m, intake) for n, m in enumerate(messages)],
         offered,
         most and min(most, 2**30),
         stop,
@@ -120,17 +122,18 @@ def _is_function(entry: Any) -> bool:
     return isinstance(function, dict) and isinstance(function.get("name"), str)
 
 
-def _message(number: int, given: Any) -> dict[str, Any]:
+def _message(number: int, given: Any, intake: Intake | None) -> dict[str, Any]:
     where = f"messages.{number}"
     if not isinstance(given, dict) or str(given.get("role")) not in _ROLES:
         raise bad(where, f"needs a role: {', '.join(_ROLES)}")
     content = given.get("content") or ""
     if isinstance(content, list):
-        if not all(
-            isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-        ):
-            raise bad(f"{where}.content", "only text parts are supported")
-        content = "".join(part["text"] for part in content)
+        if not intake and any(map(kind_of, content)):
+            raise bad(f"{where}.content", "only text parts, except in a vision model's episode")
+        try:
+            content = text_of(content, intake)
+        except ValueError as error:
+            raise bad(f"{where}.content", str(error)) from None
     if not isinstance(content, str):
         raise bad(f"{where}.content", "must be text")
     message: dict[str, Any] = {

@@ -4,6 +4,7 @@ import glob
 import hashlib
 import json
 import secrets
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ import grpc
 
 from groupmesh import rpc
 from groupmesh.config import Config, load_config
+from groupmesh.data.archive import archive_media
 from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.v1 import runs_pb2 as pb
 from groupmesh.v1.runs_pb2_grpc import RunServiceStub
@@ -56,7 +58,7 @@ class Client:
         run_id: str = "",
         request_id: str = "",
     ) -> pb.Run:
-        """Uploads the data, and the code that the config names with the files beside it.
+        """Uploads the data and its media, and the config's code with the files beside it.
 
         The same `request_id` makes one run. The `run_id` of one that has ended resumes it.
         """
@@ -116,7 +118,7 @@ class Client:
         for key in ("train", "eval"):
             if sources := spec["data"][key]:
                 files = [file for source in sources for file in _data_files(key, source)]
-                spec["data"][key] = [f"{self._upload([file])}/{file.name}" for file in files]
+                spec["data"][key] = [self._upload_rows(file, config) for file in files]
         folders: dict[Path, str] = {}
 
         def uploaded(name: str) -> str:
@@ -137,6 +139,11 @@ class Client:
         for section, key in (("rollout", "agents"), ("algorithm", "plugins")):
             spec[section][key] = list(map(uploaded, spec[section][key]))
         return spec
+
+    def _upload_rows(self, file: Path, config: Config) -> str:
+        with tempfile.TemporaryDirectory() as scratch:
+            archive = archive_media(file, config.data, Path(scratch))
+            return f"{self._upload([file, archive] if archive else [file])}/{file.name}"
 
     def _upload(self, files: list[Path]) -> str:
         """Into a folder that is named for their contents, which it returns."""

@@ -17,6 +17,7 @@ from groupmesh.config import Config
 from groupmesh.data.rows import to_prompt
 from groupmesh.data.snapshot import read_snapshot
 from groupmesh.errors import GroupmeshError
+from groupmesh.media.marks import shortened
 from groupmesh.seeds import derive_seed
 from groupmesh.trajectories import sampled_tokens, tool_uses, valid_share
 from groupmesh.v1.reward_pb2 import ScoreRequest
@@ -116,7 +117,10 @@ def report(
             by_source[prompt.data_source].append(group)
     return _figures(groups, pass_reward) | {
         "by_data_source": {name: _figures(part, pass_reward) for name, part in by_source.items()},
-        "example": {"prompt": prompts[0].messages[-1].content, "response": example.response},
+        "example": {
+            "prompt": shortened(prompts[0].messages[-1].content),
+            "response": example.response,
+        },
     }
 
 

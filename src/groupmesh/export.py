@@ -1,5 +1,6 @@
 """`groupmesh export`: a run's latest checkpoint as a plain Hugging Face model."""
 
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from groupmesh.models.chat import ChatFormat
 from groupmesh.models.files import locate_model
 from groupmesh.runs.checkpoints import latest_checkpoint
 from groupmesh.runs.directory import RunDirectory
+from groupmesh.vision.catalogue import family_of
 
 
 def export(run_dir: Path, out_dir: Path) -> int:
@@ -23,10 +25,14 @@ def export(run_dir: Path, out_dir: Path) -> int:
 
     from groupmesh.models.loading import load_model, pick_device, pick_dtype
     from groupmesh.models.weights import BaseWeights, install
+    from groupmesh.vision.sight import tower_parameters
 
     folder = locate_model(config.model, config.model_revision)
-    model = load_model(folder, pick_dtype(config.dtype, pick_device()), torch.device("cpu"))
-    install(model, BaseWeights(model).under(checkpoint.policy))
+    sees = family_of(folder, config.vision.family) is not None
+    dtype = pick_dtype(config.dtype, pick_device())
+    model = load_model(folder, dtype, torch.device("cpu"), sees=sees)
+    base = BaseWeights(model, tower_parameters(model) if sees else ())
+    install(model, base.under(checkpoint.policy))
     chat = ChatFormat(folder, config.chat_template)
     if chat.stop_ids:
         model.generation_config.eos_token_id = chat.stop_ids
@@ -35,6 +41,8 @@ def export(run_dir: Path, out_dir: Path) -> int:
         with tempfile.TemporaryDirectory(dir=out_dir) as draft:
             model.save_pretrained(draft)
             chat.tokenizer.save_pretrained(draft)
+            for file in folder.glob("*processor_config.json"):
+                shutil.copyfile(file, Path(draft, file.name))
             # With config.json last, a folder that an interrupt left half full does not load.
             for file in sorted(Path(draft).iterdir(), key=lambda f: f.name == "config.json"):
                 file.rename(out_dir / file.name)

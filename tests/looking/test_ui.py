@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.support.commands import GROUPMESH, Project
+from tests.support.pictured import pictured_project
 
 pytestmark = pytest.mark.long
 
@@ -71,4 +72,31 @@ def test_a_finished_run_and_a_live_one(healthy, tiny, tmp_path, record_property)
         for process in (server, training):
             process.kill()
             process.communicate()
+    record_property("figures", f"screenshots in {tmp_path}")
+
+
+def test_a_groups_pictures_are_shown(tiny_vision, tmp_path, record_property):
+    from playwright.sync_api import expect, sync_playwright
+
+    project = pictured_project(tmp_path, tiny_vision("qwen2_vl"))
+    project.train("trainer.steps=1")
+    slots = {line["prompt_id"]: str(line["slot"]) for line in project.lines("ledger")}
+    server = subprocess.Popen([*GROUPMESH, "ui", project.run], stdout=subprocess.PIPE, text=True)
+    try:
+        with sync_playwright() as playwright:
+            page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+            expect.set_options(timeout=60_000)
+            page.goto(server.stdout.readline().strip())
+            for row, where, count in (
+                ("several", "#task", 2),
+                ("video", "#task", 4),
+                ("tool", "article", 8),
+            ):
+                page.locator("#slot").select_option(slots[row])
+                expect(page.locator(f"{where} img:visible")).to_have_count(count)
+                assert page.locator(f"{where} img").first.evaluate("image => image.naturalWidth")
+                page.screenshot(path=tmp_path / f"{row}.png", full_page=True)
+    finally:
+        server.kill()
+        server.communicate()
     record_property("figures", f"screenshots in {tmp_path}")

@@ -35,6 +35,7 @@ MODULES = (
     "groupmesh.errors",
     "groupmesh.tools",
     "groupmesh.verl",
+    "groupmesh.vision",
     "groupmesh_trainer.algorithms",
 )
 # Users are given these, and never make one.

@@ -3,7 +3,7 @@
 import json
 import os
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -46,8 +46,19 @@ class SharedMesh:
 
 @pytest.fixture(scope="package")
 def mesh(tiny, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mesh")
-    command = [*GROUPMESH, "up", f"--folder={folder}", "--port=0", "--team=red", "--team=blue"]
+    with started(tmp_path_factory.mktemp("mesh"), tiny(), "red", "blue") as mesh:
+        yield mesh
+
+
+@pytest.fixture
+def seeing_mesh(tiny_vision, tmp_path_factory):
+    with started(tmp_path_factory.mktemp("mesh"), tiny_vision("qwen2_5_vl"), "red") as mesh:
+        yield mesh
+
+
+@contextmanager
+def started(folder, model, *teams):
+    command = [*GROUPMESH, "up", f"--folder={folder}", "--port=0", *(f"--team={t}" for t in teams)]
     with collector() as spans, (folder / "stderr.txt").open("w") as errors:
         settings = {
             "OTEL_EXPORTER_OTLP_ENDPOINT": spans.url,
@@ -55,13 +66,13 @@ def mesh(tiny, tmp_path_factory):
             "OMP_NUM_THREADS": "1",
         }
         process = subprocess.Popen(
-            [*command, f"model={tiny()}", "dtype=float32"],
+            [*command, f"model={model}", "dtype=float32"],
             stdout=subprocess.PIPE,
             stderr=errors,
             env=os.environ | settings,
         )
         try:
-            yield SharedMesh(folder, tiny(), process, spans)
+            yield SharedMesh(folder, model, process, spans)
         finally:
             process.kill()
             process.communicate()

@@ -1,16 +1,38 @@
 """Engines for tests: a real one that is running, and a scripted one for what sits in front."""
 
 import asyncio
-from contextlib import asynccontextmanager
+import os
+from contextlib import asynccontextmanager, contextmanager
 
 from groupmesh import rpc
+from groupmesh.local.ports import Ports, is_listening
+from groupmesh.local.supervisor import Supervisor
 from groupmesh.models.files import model_limits
+from groupmesh.tether import python_module
 from groupmesh.v1 import engines_pb2
 from groupmesh.v1.engines_pb2_grpc import EngineServiceServicer
 from groupmesh.v1.generation_pb2 import GenerateResponse
 from groupmesh.v1.types_pb2 import FINISH_REASON_STOP
 from groupmesh_services.engine.servicer import EngineServicer
 from groupmesh_services.multiplex import ManyServicer
+
+VLLM = os.environ.get("GROUPMESH_TEST_VLLM")
+ENGINES = [{"kind": "builtin"}] + ([{"kind": "vllm", "command": VLLM}] if VLLM else [])
+
+
+@contextmanager
+def engine_process(folder, config):
+    """Gives its address."""
+    (folder / "config.json").write_text(config.model_dump_json())
+    ports, supervisor = Ports(), Supervisor(folder)
+    address = ports.reserve()
+    arguments = f"--listen={address}", f"--config={folder / 'config.json'}"
+    supervisor.start("engine", python_module("groupmesh_services.engine", *arguments))
+    try:
+        supervisor.wait_until(lambda: is_listening(address))
+        yield address
+    finally:
+        supervisor.stop_all()
 
 
 @asynccontextmanager

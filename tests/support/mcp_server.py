@@ -4,6 +4,7 @@ import os
 import sys
 
 from mcp.server import MCPServer
+from mcp.server.mcpserver import Image
 
 server = MCPServer("tides")
 
@@ -16,6 +17,12 @@ def tide(port: str) -> str:
     if port == "nowhere":
         raise ValueError("no such port")
     return f"{port}: noon"
+
+
+@server.tool()
+def chart(png: str) -> list:
+    """Sends a picture back."""
+    return ["The chart:", Image(data=bytes.fromhex(png), format="png")]
 
 
 @server.tool()

@@ -15,7 +15,7 @@ def test_every_episode_runs_once_within_the_budget(seed, ranks, budget):
     batches = [batch for share in shares for batch in batching.by_tokens(share, budget, True)]
     assert [episode for batch in batches for episode in batch] == episodes
     for batch in (batch for batch in batches if len(batch) > 1):
-        assert Pack([b for e in batch for b in e.branches], "cpu").tokens.numel() <= budget
+        assert len(Pack([b for e in batch for b in e.branches], "cpu", {}, 1).tokens) <= budget
 
 
 def test_each_epoch_deals_whole_groups_in_its_own_seeded_order():

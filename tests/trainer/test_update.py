@@ -60,8 +60,8 @@ def test_a_pack_holds_each_prompt_once_and_no_padding():
     group = Group(
         trajectories=[trajectory([5, 6], t, reward=0) for t in ([7, 8, 9], [4], [3, EOS])]
     )
-    pack = Pack([e.branches[0] for e in to_episodes([group], make_config())], CPU)
-    assert pack.tokens.tolist() == [[5, 6, 7, 8, 3]]
+    pack = Pack([e.branches[0] for e in to_episodes([group], make_config())], CPU, {}, 1)
+    assert pack.tokens == [5, 6, 7, 8, 3]
     assert pack.positions.tolist() == [[0, 1, 2, 3, 2]]
     assert pack.predictors.tolist() == [1, 2, 3, 1, 1, 4]
 
@@ -70,7 +70,7 @@ def test_very_unequal_lengths_attend_in_separate_blocks(tiny):
     answers = [[9] * 3, list(range(3, 230)), [7, 8], [4] * 5, list(range(50, 250))]
     group = Group(trajectories=[trajectory([5, 6], answer, reward=0) for answer in answers])
     episodes = to_episodes([group], make_config())
-    assert len(Pack([e.branches[0] for e in episodes], CPU).blocks) > 2
+    assert len(Pack([e.branches[0] for e in episodes], CPU, {}, 1).blocks) > 2
     actual = make_learner(tiny(), trainer__lora=None).policy.log_probs(episodes)[0]
     model = plain_model(tiny())
     assert_same(actual, torch.cat([plain_log_probs(model, [5, 6], a) for a in answers]))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from groupmesh.config import Config
 from groupmesh.seeds import derive_seed
+from groupmesh.vision.patches import Token
 from groupmesh_trainer.episodes import Episode
 from groupmesh_trainer.prefix_tree import PrefixTree
 
@@ -39,7 +40,7 @@ def rank_share(episodes: Sequence[Episode], rank: int, ranks: int) -> list[Episo
     if ranks == 1:
         return list(episodes)
     # By prompts alone, since every rank does this for the whole step.
-    prompts: set[tuple[int, ...]] = set()
+    prompts: set[tuple[Token, ...]] = set()
     costs = []
     for episode in episodes:
         new = {branch.prompt for branch in episode.branches} - prompts

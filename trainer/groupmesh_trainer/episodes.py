@@ -8,6 +8,7 @@ import torch
 from groupmesh.config import Config
 from groupmesh.trajectories import sampled_segments, sampled_tokens, scored
 from groupmesh.v1 import types_pb2 as pb
+from groupmesh.vision.patches import Token, with_patches
 from groupmesh_trainer.algorithms.corrections import overlong_penalty
 from groupmesh_trainer.algorithms.estimators import response_advantages
 
@@ -16,9 +17,9 @@ from groupmesh_trainer.algorithms.estimators import response_advantages
 class Branch:
     """One sequence: a prompt that others may share, and what followed it."""
 
-    prompt: tuple[int, ...]
+    prompt: tuple[Token, ...]
     # Ends at the last sampled token, which is predicted but never read.
-    tokens: tuple[int, ...]
+    tokens: tuple[Token, ...]
     # Where the sampled ones are among `tokens`. The rest are attended to and have no loss.
     sampled: tuple[int, ...]
 
@@ -72,11 +73,11 @@ def to_episodes(groups: Sequence[pb.Group], config: Config) -> list[Episode]:
 
 def _branch(sequence: pb.Sequence) -> Branch:
     prompt, *rest = sequence.segments
-    tokens: list[int] = []
+    tokens: list[Token] = []
     sampled: list[int] = []
     for segment in rest:
         if segment.HasField("sampled"):
             sampled += range(len(tokens), len(tokens) + len(segment.token_ids))
-        tokens += segment.token_ids
+        tokens += with_patches(segment.token_ids, segment.media)
     end = sampled[-1] + 1 if sampled else 0
-    return Branch(tuple(prompt.token_ids), tuple(tokens[:end]), tuple(sampled))
+    return Branch(with_patches(prompt.token_ids, prompt.media), tuple(tokens[:end]), tuple(sampled))

@@ -10,8 +10,11 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from groupmesh.models.nucleus import outside_nucleus
+from groupmesh.vision.patches import Token
+from groupmesh.vision.sight import Seen, embed, position_ids, positions
 from groupmesh_trainer.episodes import Branch
 from groupmesh_trainer.packing import Pack
+from groupmesh_trainer.pictures import Pictures
 
 _CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
 # Beyond this many logits, the backward pass computes them again in place of keeping them.
@@ -44,56 +47,70 @@ class Distribution:
 class Scorer(torch.nn.Module):
     """A module, since FSDP gathers the parameters outside the layers as its root is called."""
 
-    def __init__(self, model: Any, device: torch.device, packed: bool) -> None:
+    def __init__(
+        self, model: Any, device: torch.device, packed: bool, pictures: Pictures | None
+    ) -> None:
         super().__init__()
-        self.model, self._device, self._packed = model, device, packed
+        self.model, self._device, self._packed, self.pictures = model, device, packed, pictures
+        self._axes = pictures.tower.family.axes if pictures else 1
 
     def forward(
         self, branches: Sequence[Branch], distribution: Distribution
     ) -> tuple[Tensor, Tensor]:
         """Logprobs and entropies, flat and in the order of the branches."""
-        return _sampled_log_probs(self.model, self._device, branches, distribution, self._packed)
+        model, device = self.model, self._device
+        seen = self.pictures.of(branches) if self.pictures else {}
+        targets = torch.tensor([b.tokens[i] for b in branches for i in b.sampled], device=device)
+        head: Callable[[Tensor], Tensor]
+        if self._packed:
+            states, head = self._packed_states(branches, seen), model.lm_head
+        else:
+            states, head = self._padded_logits(branches, seen), torch.nn.Identity()
 
+        def measure(chunk: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor]:
+            return distribution.measure(head(chunk), chunk_targets)
 
-def _sampled_log_probs(
-    model: Any,
-    device: torch.device,
-    branches: Sequence[Branch],
-    distribution: Distribution,
-    packed: bool,
-) -> tuple[Tensor, Tensor]:
-    targets = torch.tensor([b.tokens[i] for b in branches for i in b.sampled], device=device)
-    head: Callable[[Tensor], Tensor]
-    if packed:
-        pack = Pack(branches, device)
-        output = model.model(
-            input_ids=pack.tokens, position_ids=pack.positions, use_cache=False, pack=pack
-        )
-        states, head = output.last_hidden_state[0].index_select(0, pack.predictors), model.lm_head
-    else:
-        states, head = _padded_logits(model, device, branches), torch.nn.Identity()
+        vocabulary = model.get_input_embeddings().num_embeddings
+        rows = max(_CHUNK_LOGITS[device.type] // vocabulary, 128)
+        recompute = len(targets) * vocabulary > _KEPT_LOGITS and torch.is_grad_enabled()
+        parts = [
+            checkpoint(measure, *chunk, use_reentrant=False) if recompute else measure(*chunk)
+            for chunk in zip(states.split(rows), targets.split(rows), strict=True)
+        ]
+        log_probs, entropy = (torch.cat(column) for column in zip(*parts, strict=True))
+        return log_probs, entropy
 
-    def measure(chunk: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor]:
-        return distribution.measure(head(chunk), chunk_targets)
+    def _embed(self, tokens: Sequence[Token], seen: Seen) -> Tensor:
+        embedded = embed(self.model.get_input_embeddings(), tokens, seen, self._device)
+        return self.pictures.anchored(embedded) if self.pictures else embedded
 
-    vocabulary = model.get_input_embeddings().num_embeddings
-    rows = max(_CHUNK_LOGITS[device.type] // vocabulary, 128)
-    recompute = len(targets) * vocabulary > _KEPT_LOGITS and torch.is_grad_enabled()
-    parts = [
-        checkpoint(measure, *chunk, use_reentrant=False) if recompute else measure(*chunk)
-        for chunk in zip(states.split(rows), targets.split(rows), strict=True)
-    ]
-    return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
+    def _packed_states(self, branches: Sequence[Branch], seen: Seen) -> Tensor:
+        pack = Pack(branches, self._device, seen, self._axes)
+        embedded = self._embed(pack.tokens, seen)
+        states: Tensor = self.model.get_decoder()(
+            inputs_embeds=embedded[None],
+            position_ids=position_ids(pack.positions[:, None]),
+            use_cache=False,
+            pack=pack,
+        ).last_hidden_state
+        return states[0].index_select(0, pack.predictors)
 
-
-def _padded_logits(model: Any, device: torch.device, branches: Sequence[Branch]) -> Tensor:
-    """For any causal model. Padding is on the right, where no real token can see it."""
-    rows = [torch.tensor(b.prompt + b.tokens[:-1], device=device) for b in branches]
-    logits: Tensor = model(
-        input_ids=pad_sequence(rows, batch_first=True),
-        attention_mask=pad_sequence([torch.ones_like(row) for row in rows], batch_first=True),
-        use_cache=False,
-    ).logits
-    row_of = [row for row, branch in enumerate(branches) for _ in branch.sampled]
-    place = [len(branch.prompt) - 1 + i for branch in branches for i in branch.sampled]
-    return logits[row_of, place]
+    def _padded_logits(self, branches: Sequence[Branch], seen: Seen) -> Tensor:
+        """For any causal model. Padding is on the right, where no real token can see it."""
+        device, read = self._device, [b.prompt + b.tokens[:-1] for b in branches]
+        rows = [
+            self._embed(r, seen) if self.pictures else torch.tensor(r, device=device) for r in read
+        ]
+        given = {
+            "inputs_embeds" if self.pictures else "input_ids": pad_sequence(rows, batch_first=True),
+            "attention_mask": pad_sequence(
+                [torch.ones(len(row), dtype=torch.long, device=device) for row in rows], True
+            ),
+        }
+        if self._axes > 1:
+            by_row = [positions(tokens, seen, self._axes).T for tokens in read]
+            given["position_ids"] = pad_sequence(by_row, True).permute(2, 0, 1).to(device)
+        logits: Tensor = self.model(**given, use_cache=False).logits
+        row_of = [row for row, branch in enumerate(branches) for _ in branch.sampled]
+        place = [len(branch.prompt) - 1 + i for branch in branches for i in branch.sampled]
+        return logits[row_of, place]

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from groupmesh.vision.patches import Token
+from groupmesh.vision.sight import Seen, positions
 from groupmesh_trainer.episodes import Branch
 from groupmesh_trainer.prefix_tree import PrefixTree
 
@@ -64,23 +66,27 @@ class _Block:
 
 
 class Pack:
-    def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
+    def __init__(
+        self, branches: Sequence[Branch], device: torch.device, seen: Seen, axes: int
+    ) -> None:
         tree = PrefixTree()
-        tokens: list[int] = []
-        positions: list[int] = []
+        tokens: list[Token] = []
+        placed = []
         stretches, predictors = [], []
         # Prompts first, since they are alike in length, as are the answers that follow.
         prompts = [Branch(prompt, (), ()) for prompt in dict.fromkeys(b.prompt for b in branches)]
         for branch in (*prompts, *branches):
             places = tree.add(branch)
             if new := len(tree) - len(tokens):
-                tokens += (branch.prompt + branch.tokens[:-1])[-new:]
-                positions += range(len(places) - new, len(places))
+                read = branch.prompt + branch.tokens[:-1]
+                tokens += read[-new:]
+                placed.append(positions(read, seen, axes)[:, -new:])
                 stretches.append(_Stretch(places, new))
             predictors += [places[len(branch.prompt) - 1 + index] for index in branch.sampled]
 
-        self.tokens = torch.tensor([tokens], device=device)
-        self.positions = torch.tensor([positions], device=device)
+        self.tokens = tokens
+        #: [axes, tokens]
+        self.positions = torch.cat(placed, 1).to(device)
         #: For each sampled token, the place whose output predicts it.
         self.predictors = torch.tensor(predictors, device=device)
         self.blocks = [_Block.of(run, device) for run in _alike(stretches)]

@@ -1,6 +1,6 @@
 """The model being trained: its adapter or master weights, its reference, and its files."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,16 @@ from groupmesh.config.schema import Lora
 from groupmesh.errors import UserError, suggest
 from groupmesh.models.files import locate_model
 from groupmesh.models.loading import is_plain_decoder, load_model, pick_dtype
+from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.policies import seal_policy, weights_file
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_FULL, WEIGHTS_KIND_LORA, PolicyVersion
+from groupmesh.vision.catalogue import family_of
+from groupmesh.vision.sight import tower_parameters
 from groupmesh_trainer import sharding
 from groupmesh_trainer.episodes import Branch, Episode
 from groupmesh_trainer.log_probs import Distribution, Scorer
 from groupmesh_trainer.packing import PACKED_ATTENTION
+from groupmesh_trainer.pictures import Pictures
 from groupmesh_trainer.ranks import Ranks
 
 
@@ -36,13 +40,18 @@ class Policy:
             config.rollout.temperature, config.rollout.top_p, config.algorithm.entropy_coef > 0
         )
         folder, lora = locate_model(config.model, config.model_revision), config.trainer.lora
+        self._family = family_of(folder, config.vision.family)
+        self._media = RunDirectory(Path(config.output_dir)).media
         self.model = self._load(folder, self.dtype if lora else torch.float32)
         self.packed = is_plain_decoder(self.model.config)
         if config.trainer.gradient_checkpointing:
             _recompute_activations(self.model)
         torch.manual_seed(config.seed)
-        self._adapted = _add_adapter(self.model, lora) if lora else None
-        self._scorer = self._reference = self._scorer_of(self.model)
+        tower = tower_parameters(self.model) if self._family else {}
+        for parameter in tower.values():
+            parameter.requires_grad_(config.vision.train_tower)
+        self._adapted = _add_adapter(self.model, lora, tower) if lora else None
+        self.scorer = self._reference = self._scorer_of(self.model)
         if config.algorithm.kl_coef and not lora:
             self._reference = self._scorer_of(
                 self._load(folder, torch.float32).requires_grad_(False)
@@ -62,7 +71,7 @@ class Policy:
             self._precision(),
             _adapter_off(self.model) if reference and self._adapted else nullcontext(),
         ):
-            log_probs, entropy = (self._reference if reference else self._scorer)(
+            log_probs, entropy = (self._reference if reference else self.scorer)(
                 branches, self._distribution
             )
         return log_probs, entropy
@@ -70,7 +79,7 @@ class Policy:
     def likeliest(self, branch: Branch) -> Tensor:
         """The logprob of the likeliest token at each sampled place."""
         with self._precision():
-            log_probs: Tensor = self._scorer([branch], Distribution(1, 1, greedy=True))[0]
+            log_probs: Tensor = self.scorer([branch], Distribution(1, 1, greedy=True))[0]
         return log_probs
 
     def gather(self, *, exact: bool) -> dict[str, Tensor]:
@@ -112,15 +121,17 @@ class Policy:
         return torch.autocast(self.device.type, self.dtype) if is_mixed else nullcontext()
 
     def _load(self, folder: Path, dtype: torch.dtype) -> Any:
-        model = load_model(folder, dtype, torch.device("cpu") if self.sharded else self.device)
+        device = torch.device("cpu") if self.sharded else self.device
+        model = load_model(folder, dtype, device, sees=self._family is not None)
         if is_plain_decoder(model.config):
-            model.set_attn_implementation(PACKED_ATTENTION)
+            model.get_decoder().set_attn_implementation(PACKED_ATTENTION)
         return model
 
     def _scorer_of(self, model: Any) -> Scorer:
-        scorer = Scorer(model, self.device, self.packed)
+        pictures = Pictures(model, self._family, self._media) if self._family else None
+        scorer = Scorer(model, self.device, self.packed, pictures)
         if self.sharded:
-            sharding.shard(scorer, self._ranks)
+            sharding.shard(scorer, model.get_decoder() if pictures else model, self._ranks)
         return scorer
 
 
@@ -137,8 +148,8 @@ def _adapter_off(model: Any) -> Iterator[None]:
             layer.set_scale("default", 1)
 
 
-def _adaptable_layers(model: Any) -> dict[str, torch.nn.Module]:
-    """Linear layers that the model really calls.
+def _adaptable_layers(model: Any, tower: Collection[str]) -> dict[str, torch.nn.Module]:
+    """Linear layers that are not frozen, and that the model really calls.
 
     Where it reads a layer's matrix directly, as state-space models do, the trainer would miss an
     adapter that the engine merges.
@@ -150,6 +161,7 @@ def _adaptable_layers(model: Any) -> dict[str, torch.nn.Module]:
         for name, module in model.named_modules()
         if type(module) in (torch.nn.Linear, Conv1D)
         and module not in (model.get_output_embeddings(), *refused)
+        and module.weight.requires_grad
     }
     if is_plain_decoder(model.config):
         return layers
@@ -158,14 +170,14 @@ def _adaptable_layers(model: Any) -> dict[str, torch.nn.Module]:
         for module in layers.values():
             hooks.enter_context(module.register_forward_pre_hook(lambda m, _: called.add(m)))
         model(input_ids=torch.arange(8, device=model.device)[None], use_cache=False)
-    return {name: module for name, module in layers.items() if module in called}
+    return {n: m for n, m in layers.items() if m in called or f"{n}.weight" in tower}
 
 
-def _add_adapter(model: Any, lora: Lora) -> Any:
+def _add_adapter(model: Any, lora: Lora, tower: Collection[str]) -> Any:
     from peft import LoraConfig, get_peft_model
     from peft.tuners.lora import LoraLayer
 
-    linear = _adaptable_layers(model)
+    linear = _adaptable_layers(model, tower)
     kinds = {name.rpartition(".")[2] for name in linear}
     for target in lora.targets or ():
         if target not in kinds:

@@ -6,6 +6,7 @@ import torch
 
 from groupmesh.config import Config
 from groupmesh.v1.types_pb2 import Probe
+from groupmesh.vision.patches import Token
 from groupmesh_trainer.episodes import Branch, Episode
 from groupmesh_trainer.policy import Policy
 
@@ -20,7 +21,8 @@ def make_probe(policy: Policy, episodes: Sequence[Episode], config: Config) -> P
     branch = Branch((1,), tuple(range(2, 2 + _PLACES)), tuple(range(_PLACES)))
     if episodes:
         branch = max(episodes, key=lambda episode: abs(episode.advantage)).branches[0]
-    prompt, tokens = branch.prompt[-_TOKENS * 2 // 3 :], branch.tokens[: _TOKENS // 3]
+    prompt = _text(branch.prompt)[-_TOKENS * 2 // 3 :]
+    tokens = _text(branch.tokens)[: _TOKENS // 3]
     likeliest = policy.likeliest(Branch(prompt, tokens, tuple(range(len(tokens)))))
     places = likeliest.argsort()[:_PLACES].tolist()
     # A server that somebody else started may round more coarsely than we do.
@@ -31,3 +33,7 @@ def make_probe(policy: Policy, episodes: Sequence[Episode], config: Config) -> P
         logprobs=likeliest[places].tolist(),
         tolerance=_TOLERANCE[torch.bfloat16 if is_unknown else policy.dtype],
     )
+
+
+def _text(tokens: Sequence[Token]) -> tuple[int, ...]:
+    return tuple(token for token in tokens if isinstance(token, int))

@@ -12,10 +12,14 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from groupmesh_trainer.ranks import Ranks
 
 
-def shard(root: torch.nn.Module, ranks: Ranks) -> None:
-    """Moves a model from the host to the ranks' devices. Only a layer at a time is ever whole."""
+def shard(root: torch.nn.Module, layered: torch.nn.Module, ranks: Ranks) -> None:
+    """Moves a model from the host to the ranks' devices.
+
+    Of `layered`, only a layer at a time is ever whole. A vision tower lies outside it, because
+    ranks call that unequally often.
+    """
     mesh = init_device_mesh(ranks.device.type, (ranks.count,))
-    for module in reversed(list(root.modules())):
+    for module in reversed(list(layered.modules())):
         if isinstance(module, GradientCheckpointingLayer):
             fully_shard(module, mesh=mesh)
     # Without this, a pass with no backward would leave the root's parameters whole.

@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import grpc
 
@@ -18,8 +19,11 @@ from groupmesh.agents.record import Budget, OverlongPrompt, TokenRecord
 from groupmesh.chat_server import ChatServer, ChatServerError
 from groupmesh.config import Config
 from groupmesh.errors import UserError, suggest
+from groupmesh.media.intake import Intake
+from groupmesh.media.store import MediaStore
 from groupmesh.models.chat import ChatFormat
 from groupmesh.models.files import locate_model, model_limits
+from groupmesh.runs.directory import RunDirectory
 from groupmesh.tools.dialect import Dialect
 from groupmesh.tools.toolbox import Toolbox
 from groupmesh.user_code import locate
@@ -27,6 +31,7 @@ from groupmesh.v1 import types_pb2 as pb
 from groupmesh.v1.events_pb2 import Event
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
+from groupmesh.vision.prompts import Illustrator
 from groupmesh_services.agent_loop.built_in import ToolAgent
 from groupmesh_services.agent_loop.catalogue import Factory, load_agents
 from groupmesh_services.agent_loop.external.agents import Command, External
@@ -66,11 +71,13 @@ class Runner:
         cls, config: Config, gateway: GenerationServiceStub, lobby: Lobby | None = None
     ) -> "Runner":
         engine, chat, context = config.engine, None, None
+        media = RunDirectory(Path(config.output_dir)).media
         if engine.kind != "openai":
             folder = await asyncio.to_thread(
                 locate_model, config.model, config.model_revision, weights=False
             )
-            chat = await asyncio.to_thread(ChatFormat, folder, config.chat_template)
+            pictures = await asyncio.to_thread(Illustrator.of, folder, config.vision, media)
+            chat = await asyncio.to_thread(ChatFormat, folder, config.chat_template, pictures)
             context = model_limits(folder).context
         outside: dict[str, Factory] = (
             {"external": partial(External, lobby)} if lobby and chat else {}
@@ -90,7 +97,10 @@ class Runner:
             log.info(
                 "tool calls are %s, %s", dialect.format, "native" if dialect.native else "prompted"
             )
-        kit = Kit(config, chat, dialect, await Toolbox.start(config.tools, config.tool_calls))
+        toolbox = await Toolbox.start(config.tools, config.tool_calls)
+        sees = not chat or chat.illustrator
+        intake = Intake(MediaStore(media), config.vision) if sees else None
+        kit = Kit(config, chat, dialect, toolbox, intake)
         if chat:
             return cls(kit, agents, ManyStub(gateway), context)
         return cls(
@@ -176,7 +186,7 @@ class Runner:
     ) -> Episode:
         kit, model = self.kit, self.model
         if isinstance(model, ChatServer):
-            speaker = TextSpeaker(model, kit.dialect, task.sampling, seed, trajectory)
+            speaker = TextSpeaker(model, kit, task.sampling, seed, trajectory)
             return Episode(kit, task.prompt, trajectory, speaker, None, traceparent, on_event)
         assert kit.chat
 
@@ -194,6 +204,7 @@ class Runner:
             group=task.group,
             group_size=task.group_size,
             model=kit.config.model,
+            media_uri=kit.intake.store.folder.as_uri() if kit.intake else "",
         )
         budget = Budget(kit.config.rollout.prompt_length, self.context_length)
         record = TokenRecord(trajectory, first, budget, generate)

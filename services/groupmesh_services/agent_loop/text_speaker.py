@@ -1,11 +1,14 @@
 """An episode's model, when that is a chat server."""
 
+import asyncio
 from dataclasses import dataclass
 
 from groupmesh.agents.conversations import Question, Reply, as_message
+from groupmesh.agents.episode import Kit
 from groupmesh.chat_server import ChatServer
+from groupmesh.media.marks import marks_of
+from groupmesh.media.urls import with_data_urls
 from groupmesh.seeds import derive_seed
-from groupmesh.tools.dialect import Dialect
 from groupmesh.tools.parsing import ParsedCalls, parse_tool_calls
 from groupmesh.v1.types_pb2 import Sampling, Trajectory
 
@@ -13,15 +16,18 @@ from groupmesh.v1.types_pb2 import Sampling, Trajectory
 @dataclass(frozen=True)
 class TextSpeaker:
     server: ChatServer
-    dialect: Dialect
+    kit: Kit
     sampling: Sampling
     seed: int
     trajectory: Trajectory
 
     async def answer(self, question: Question) -> Reply:
-        most = self.sampling.max_tokens
+        most, dialect = self.sampling.max_tokens, self.kit.dialect
+        messages = dialect.spell_out(question.messages, question.tools)[0]
+        if self.kit.intake and marks_of(messages):
+            messages = await asyncio.to_thread(with_data_urls, messages, self.kit.intake.store)
         completion = await self.server.complete(
-            self.dialect.spell_out(question.messages, question.tools)[0],
+            messages,
             question.schema,
             temperature=self.sampling.temperature,
             top_p=self.sampling.top_p,
@@ -31,7 +37,7 @@ class TextSpeaker:
         )
         text, parsed = completion.text, ParsedCalls([], "")
         if question.tools:
-            parsed = parse_tool_calls(text, self.dialect.format)
+            parsed = parse_tool_calls(text, dialect.format)
         self.trajectory.untracked_tokens += completion.sampled_tokens
         message = as_message(text, parsed, parsed.preamble, question.turn)
         counts = completion.prompt_tokens, completion.sampled_tokens

@@ -12,6 +12,7 @@ from groupmesh.seeds import derive_seed
 from groupmesh.trajectories import sampled_segments, sampled_tokens, scored
 from groupmesh.v1.types_pb2 import Group, Sampling, Trajectory
 from groupmesh.v1.work_pb2 import STAGE_SAMPLE, Lease
+from groupmesh.vision.patches import places_of
 from groupmesh_services.coordinator.store import Destination
 from groupmesh_services.statuses import require
 
@@ -88,6 +89,12 @@ def _check(trajectory: Trajectory) -> None:
             segments and segments[0].token_ids and not segments[0].HasField("sampled"),
             "a sequence starts with context",
         )
+        for segment in (segment for segment in segments if segment.media):
+            require(not segment.HasField("sampled"), "only context holds media")
+            try:
+                places_of(segment.token_ids, segment.media)
+            except ValueError as error:
+                require(False, str(error))
     for segment in sampled_segments(trajectory):
         logprobs = segment.sampled.logprobs
         require(

@@ -23,7 +23,9 @@ from groupmesh_services.coordinator.storage import unlinked
 from groupmesh_services.statuses import Context, Refusal, require
 
 _ACTIVE = (pb.RUN_STATE_PENDING, pb.RUN_STATE_RUNNING)
-_RECORD = re.compile(r"run\.json|(metrics|ledger|eval)\.jsonl|episodes/[0-9]{1,20}\.parquet")
+_RECORD = re.compile(
+    r"run\.json|(metrics|ledger|eval)\.jsonl|episodes/[0-9]{1,20}\.parquet|media/[0-9a-f]{64}"
+)
 _PAGE, _SPEC_CHARACTERS = 100, 2**20
 
 

@@ -20,6 +20,7 @@ from groupmesh.config.engine import Engine
 from groupmesh.config.loading import validate
 from groupmesh.data.copying import copy_rows
 from groupmesh.errors import UserError, suggest
+from groupmesh.media.store import MediaStore
 from groupmesh.runs.checkpoints import versions
 from groupmesh.runs.directory import RunDescription, RunDirectory
 from groupmesh.runs.resume import conflicts, refusal
@@ -64,11 +65,10 @@ class Storage:
             staged = RunDirectory(Path(draft))
             staged.dataset.mkdir()
             try:
-                described = RunDescription(
-                    config, copy_rows(config.data.train, config, staged.train_rows)
-                )
+                digest = copy_rows(config.data.train, config, staged.train_rows, staged.media)
+                described = RunDescription(config, digest)
                 if config.data.eval:
-                    copy_rows(config.data.eval, config, staged.eval_rows)
+                    copy_rows(config.data.eval, config, staged.eval_rows, staged.media)
             except UserError as error:
                 raise UserError(str(error).replace(f"{self.of(team)}/files/", "")) from None
             if directory.description.exists():
@@ -78,6 +78,7 @@ class Storage:
                     raise UserError(f"trainer.steps: {run} has trained more already")
             directory.root.mkdir(parents=True, exist_ok=True)
             shutil.rmtree(unlinked(directory.dataset), ignore_errors=True)
+            MediaStore(unlinked(directory.media)).take_from(MediaStore(staged.media))
             staged.dataset.rename(directory.dataset)
         directory.write(described)
         write_manifest(directory.root / _NOTE, {"request_id": request_id})
@@ -119,6 +120,8 @@ class Storage:
         config = validate(Config, given | {"output_dir": str(directory.root)}, "the config", files)
         if config.engine.model_copy(update={"probe": None}) != Engine():
             raise UserError("engine: a mesh's engines are its operator's to set, `probe` aside")
+        if config.vision.family and ".py:" in config.vision.family:
+            raise UserError("vision.family: on a mesh, name the module that its engines were given")
         if config.trainer.lora is None:
             raise UserError(
                 "trainer.lora: shared engines take only adapters. Use `groupmesh train`"

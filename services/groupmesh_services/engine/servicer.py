@@ -19,6 +19,7 @@ from groupmesh.v1.engines_pb2_grpc import EngineServiceServicer
 from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA
 from groupmesh_services.access import caller
+from groupmesh_services.engine.media import check_media
 from groupmesh_services.engine.policies import Policies
 from groupmesh_services.multiplex import ManyServicer
 from groupmesh_services.statuses import Context, Refusal, as_status, require
@@ -118,6 +119,8 @@ class EngineServicer(ManyServicer, EngineServiceServicer):
         """Before anything is read, so that the answer tells nothing of another team's files."""
         if not caller().is_admin:
             raise Refusal(grpc.StatusCode.PERMISSION_DENIED, "requests come through a gateway")
+        if request.media:
+            check_media(request, self._storage)
         policy = request.policy
         if request.team and policy.uri:
             is_file = (

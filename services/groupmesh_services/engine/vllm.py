@@ -21,7 +21,9 @@ from groupmesh.seeds import derive_seed
 from groupmesh.v1.engines_pb2 import EngineStatus
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.types_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, PolicyVersion, Sampling
+from groupmesh.vision.catalogue import TEXT_ONLY, family_of
 from groupmesh_services.engine.policies import is_adapter
+from groupmesh_services.engine.vllm_images import VllmImages
 from groupmesh_services.engine.vllm_process import VllmProcess
 from groupmesh_services.statuses import Refusal
 
@@ -38,7 +40,9 @@ class VllmEngine(Engine):
         super().__init__(model)
         self._settings = settings = config.engine
         self._name = settings.served_model or config.model
-        self._process = None if settings.urls else VllmProcess(model, config, index)
+        family = family_of(model, config.vision.family)
+        self._images = VllmImages(model, family) if family else None
+        self._process = None if settings.urls else VllmProcess(model, config, index, family)
         self._url = (
             settings.urls[index].rstrip("/").removesuffix("/v1") if settings.urls else "http://vllm"
         )
@@ -120,12 +124,11 @@ class VllmEngine(Engine):
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateResponse, None]:
         streaming = request.chunk_tokens > 0
+        body = self._body(request) | await self._image_fields(request)
         if streaming and self._version:  # A stream names its weights only at its end.
             self._check_version((await self._call("/weight_info")).get("weight_version"))
         try:
-            async with self._http.post(
-                f"{self._url}/inference/v1/generate", json=self._body(request)
-            ) as reply:
+            async with self._http.post(f"{self._url}/inference/v1/generate", json=body) as reply:
                 if reply.status == 404 and is_adapter(request.policy):
                     raise WeightsLost
                 await _require_ok(reply)
@@ -133,12 +136,12 @@ class VllmEngine(Engine):
                     whole = await reply.json()
                     for stretch in whole["choices"][0].get("weight_versions") or ():
                         self._check_version(stretch["version"])
-                    yield _extended(GenerateResponse(), whole)
+                    yield _extended(GenerateResponse(), whole, request)
                     return
                 response = GenerateResponse()
                 async for line in reply.content:
                     if line.startswith(b"data: {"):
-                        _extended(response, json.loads(line[6:]))
+                        _extended(response, json.loads(line[6:]), request)
                     if (
                         len(response.token_ids) >= request.chunk_tokens
                         and not response.finish_reason
@@ -173,6 +176,16 @@ class VllmEngine(Engine):
             await self._http.close()
         if self._process:
             await self._process.stop()
+
+    async def _image_fields(self, request: GenerateRequest) -> dict[str, Any]:
+        if not request.media:
+            return {}
+        try:
+            if not self._images:
+                raise ValueError(TEXT_ONLY)
+            return await asyncio.to_thread(self._images.fields, request)
+        except ValueError as error:
+            raise Refusal(grpc.StatusCode.INVALID_ARGUMENT, f"media: {error}") from None
 
     def _body(self, request: GenerateRequest) -> dict[str, Any]:
         """Every setting is sent, so that none comes from the model's files."""
@@ -229,7 +242,9 @@ async def _require_ok(reply: aiohttp.ClientResponse) -> None:
         raise Refusal(_CODES.get(reply.status, grpc.StatusCode.INTERNAL), reason)
 
 
-def _extended(response: GenerateResponse, chunk: dict[str, Any]) -> GenerateResponse:
+def _extended(
+    response: GenerateResponse, chunk: dict[str, Any], request: GenerateRequest
+) -> GenerateResponse:
     if "error" in chunk:
         raise Refusal(grpc.StatusCode.INTERNAL, f"vLLM: {chunk['error']!s:.300}")
     for choice in chunk["choices"]:
@@ -241,6 +256,13 @@ def _extended(response: GenerateResponse, chunk: dict[str, Any]) -> GenerateResp
             if reason not in _REASONS:
                 raise Refusal(grpc.StatusCode.UNAVAILABLE, f"vLLM ended the sample: {reason}")
             response.finish_reason = _REASONS[reason]
-    details = (chunk.get("usage") or {}).get("prompt_tokens_details") or {}
+    usage, expected = chunk.get("usage") or {}, len(request.token_ids)
+    if request.media and usage.get("prompt_tokens", expected) != expected:
+        raise Refusal(
+            grpc.StatusCode.FAILED_PRECONDITION,
+            f"vLLM made {usage['prompt_tokens']} tokens of a prompt of {expected}. "
+            "Its --mm-processor-kwargs must size images as vision.max_pixels does",
+        )
+    details = usage.get("prompt_tokens_details") or {}
     response.cached_tokens += details.get("cached_tokens") or 0
     return response

@@ -1,6 +1,7 @@
 """Starts `vllm serve` on a private socket, since its control routes take no key."""
 
 import asyncio
+import json
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.hardware import find_program, gpu_ids, shares_gpu
 from groupmesh.models.files import model_limits
 from groupmesh.tether import tethered
+from groupmesh.vision.family import Family
 from groupmesh_services.engine.untied import is_tied, untied_view
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -47,7 +49,9 @@ def _dtype(config: Config) -> str:
     )
 
 
-def serve_arguments(model: Path, config: Config, on_gpu: bool) -> list[str]:
+def serve_arguments(
+    model: Path, config: Config, on_gpu: bool, family: Family | None = None
+) -> list[str]:
     settings, rollout, lora = config.engine, config.rollout, config.trainer.lora
     length = rollout.prompt_length + rollout.response_length
     arguments = [
@@ -66,6 +70,12 @@ def serve_arguments(model: Path, config: Config, on_gpu: bool) -> list[str]:
         rank = next((rank for rank in _LORA_RANKS if rank >= lora.rank), lora.rank)
         slots = rollout.max_staleness + 2
         arguments += ["--enable-lora", f"--max-lora-rank={rank}", f"--max-loras={slots}"]
+    if family:
+        options = family.processor_options(config.vision.max_pixels)
+        arguments += [f"--mm-processor-kwargs={json.dumps(options)}"]
+        arguments += ['--limit-mm-per-prompt={"video": 0}']
+        if lora and config.vision.train_tower:
+            arguments += ["--enable-tower-connector-lora"]
     if not on_gpu:
         return [*arguments, "--enforce-eager", "--block-size=32", *settings.arguments]
     share = settings.gpu_share or (0.5 if shares_gpu(config) else 0.9)
@@ -74,7 +84,7 @@ def serve_arguments(model: Path, config: Config, on_gpu: bool) -> list[str]:
 
 
 class VllmProcess:
-    def __init__(self, model: Path, config: Config, index: int) -> None:
+    def __init__(self, model: Path, config: Config, index: int, family: Family | None) -> None:
         if not (program := find_program(config.engine.command)):
             raise UserError(
                 f"engine.command: there is no {config.engine.command}. Install vLLM in an "
@@ -84,7 +94,7 @@ class VllmProcess:
         self._folder = tempfile.TemporaryDirectory(prefix="groupmesh-")
         self._unties = not gpus and is_tied(model)
         served = self.view_of(model, "base")
-        self._command = [program, "serve", *serve_arguments(served, config, bool(gpus))]
+        self._command = [program, "serve", *serve_arguments(served, config, bool(gpus), family)]
         placed = {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else {}
         self._environment = {**({} if gpus else _ON_A_CPU), **os.environ, **_ENVIRONMENT, **placed}
         self._process: subprocess.Popen[bytes] | None = None

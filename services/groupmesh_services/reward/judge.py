@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from groupmesh import rpc
 from groupmesh.chat_server import ChatServer
 from groupmesh.config.rewards import JudgeOptions
+from groupmesh.media.marks import shortened
 from groupmesh.messages import Messages
 from groupmesh.models.chat import ChatFormat
 from groupmesh.v1.generation_pb2 import GenerateRequest
@@ -24,7 +25,8 @@ def question(template: str, request: ScoreRequest) -> str:
         "response": request.trajectory.response,
         "ground_truth": truth if isinstance(truth, str) else request.prompt.ground_truth_json,
     }
-    return re.sub(r"\{(prompt|response|ground_truth)\}", lambda match: fields[match[1]], template)
+    text = re.sub(r"\{(prompt|response|ground_truth)\}", lambda match: fields[match[1]], template)
+    return shortened(text)
 
 
 def verdict(reply: str, choices: Mapping[str, float]) -> Reward:

@@ -92,11 +92,11 @@ class Conversations:
             m | {"content": chat.defused(m["content"])} if m["role"] == "tool" else m for m in added
         ]
         if conversation:
-            context = chat.continuation(
+            context = chat.context_after(
                 self._dialect.spell_out(shown)[0], closed=conversation.closed
             )
         else:
-            context = chat.encode(*self._dialect.spell_out(shown, question.tools))
+            context = chat.context(*self._dialect.spell_out(shown, question.tools))
             conversation = _Conversation(self._record.new_thread(), list(question.tools), [])
         stop_at = partial(self._stop_at, question.stop) if question.stop else None
         sample = await self._record.sample(

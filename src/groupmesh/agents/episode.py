@@ -13,8 +13,9 @@ from groupmesh.agents.conversations import Question, Reply, Speaker
 from groupmesh.agents.record import Generated, OutOfBudget, TokenRecord
 from groupmesh.config import Config
 from groupmesh.errors import UserError
+from groupmesh.media.intake import Intake, text_of
 from groupmesh.messages import Messages, from_messages, to_messages
-from groupmesh.models.chat import ChatFormat
+from groupmesh.models.chat import ChatFormat, Context
 from groupmesh.tools.dialect import Dialect
 from groupmesh.tools.parsing import Malformed, ToolCall
 from groupmesh.tools.tool import Scene
@@ -34,6 +35,8 @@ class Kit:
     chat: ChatFormat | None
     dialect: Dialect
     toolbox: Toolbox
+    # None for a model that takes only text.
+    intake: Intake | None = None
 
 
 class Episode:
@@ -87,8 +90,12 @@ class Episode:
 
         Messages that extend an earlier call and its reply continue that sequence. Any others start
         a new one. `schema` constrains the reply where a chat server can, and never in training.
+        A message's content may be a list of parts, among them Pillow images.
         """
         messages = list(self.messages if messages is None else messages)
+        for index, message in enumerate(messages):
+            if isinstance(parts := message["content"], list):
+                messages[index] = message | {"content": await self._marked(parts)}
         with self._turn(max_tokens) as most:
             question = Question(
                 messages,
@@ -111,7 +118,8 @@ class Episode:
         ids = [int(token) for token in token_ids]
         with self._turn(max_tokens) as most:
             thread = record.thread_of(ids)
-            sample = await record.sample(thread, ids[len(thread.request.token_ids) :], most)
+            added = Context(ids[len(thread.request.token_ids) :])
+            sample = await record.sample(thread, added, most)
         self._last = None
         self._ended(chat.decode(sample.token_ids), sample.cut_off)
         return sample
@@ -119,7 +127,7 @@ class Episode:
     @asynccontextmanager
     async def tools(self) -> AsyncIterator["Tools"]:
         """The config's tools. What environments say as they reset is added to the last message."""
-        scene = Scene(self.row)
+        scene = Scene(self.row, self._kit.intake)
         over: BaseException | None = None
         async with self._kit.toolbox.open(scene) as opened:
             self.messages[-1]["content"] += "".join(f"\n\n{o}" for o in scene.observations)
@@ -131,6 +139,12 @@ class Episode:
             self.reward = (self.reward or 0.0) + sum(scene.rewards)
         if over:
             raise over
+
+    async def _marked(self, parts: list[Any]) -> str:
+        try:
+            return await asyncio.to_thread(text_of, parts, self._kit.intake)
+        except ValueError as error:
+            raise UserError(str(error)) from None
 
     def _tokens(self) -> tuple[ChatFormat, TokenRecord]:
         if not self._kit.chat or not self._record:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from groupmesh.errors import UserError
+from groupmesh.models.chat import Context
 from groupmesh.seeds import derive_seed
 from groupmesh.v1 import types_pb2 as pb
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
@@ -81,7 +82,7 @@ class TokenRecord:
     async def sample(
         self,
         thread: Thread,
-        context: Sequence[int],
+        context: Context,
         most: int | None,
         stop_at: Callable[[Sequence[int]], int | None] | None = None,
     ) -> Generated:
@@ -91,27 +92,31 @@ class TokenRecord:
         biases nothing, since that depends only on the tokens that stay.
         """
         request, known = thread.request, len(thread.request.token_ids)
-        room = self._room(thread, len(context))
+        added, pictures = len(context.token_ids), len(request.media)
+        room = self._room(thread, added)
         request.sampling.max_tokens = min(room, most or room)
         request.seed = (
             derive_seed(self._first.seed, self._calls) if self._calls else self._first.seed
         )
         request.engine = self._engine
-        request.token_ids.extend(context)
+        request.token_ids.extend(context.token_ids)
+        request.media.extend(context.media)
+        for media in request.media[pictures:]:
+            media.start += known
         self._calls, thread.busy = self._calls + 1, True
         try:
             chunks = await self._generate(request)
         except BaseException:
-            del request.token_ids[known:]
+            del request.token_ids[known:], request.media[pictures:]
             raise
         finally:
             thread.busy = False
 
         if thread.sequence is None:
-            thread.sequence, thread.prompt_length = self._trajectory.sequences.add(), len(context)
+            thread.sequence, thread.prompt_length = self._trajectory.sequences.add(), added
             self._threads.append(thread)
-        if context:
-            thread.sequence.segments.add(token_ids=context)
+        if added:
+            thread.sequence.segments.add(token_ids=context.token_ids, media=context.media)
         segment = thread.sequence.segments.add()
         for chunk in chunks:
             segment.token_ids.extend(chunk.token_ids)

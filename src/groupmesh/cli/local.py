@@ -1,6 +1,7 @@
 """The commands that work on this machine alone."""
 
 import logging
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from groupmesh.cli.options import ConfigFile, Overrides, print_json, reward_sett
 from groupmesh.config import load_config
 from groupmesh.config.loading import validate
 from groupmesh.config.schema import Columns
+from groupmesh.config.vision import Vision
 from groupmesh.runs.records import read_record
 from groupmesh.terminal import printable
 
@@ -100,10 +102,13 @@ def show(
     answer_key: Annotated[str | None, typer.Option(help="As data.answer_key.")] = None,
 ) -> None:
     """Print each row as training would read it."""
+    from groupmesh.data.media import storing
     from groupmesh.data.rows import read_rows
     from groupmesh.data.snapshot import encode_row
 
     keys = {"prompt_key": prompt_key, "answer_key": answer_key}
-    for where, row in read_rows([file], validate(Columns, keys, "data show", Path.cwd())):
-        encode_row(where, row)  # Refuses what training would.
-        print_json({key: value for key, value in row.items() if key not in ("columns", "plain")})
+    columns = validate(Columns, keys, "data show", Path.cwd())
+    with tempfile.TemporaryDirectory() as scratch:
+        for where, row in read_rows([file], columns, storing(Path(scratch), Vision())):
+            encode_row(where, row)  # Refuses what training would.
+            print_json({k: value for k, value in row.items() if k not in ("columns", "plain")})

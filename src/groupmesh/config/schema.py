@@ -24,6 +24,7 @@ from groupmesh.config.section import (
 )
 from groupmesh.config.tools import ToolCalls, ToolEntry
 from groupmesh.config.trackers import Tracker
+from groupmesh.config.vision import Vision
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 # Redis holds a run's groups from its last checkpoint to the end of the sampling window.
@@ -208,6 +209,7 @@ class Config(RewardSettings):
     tools: Annotated[list[ToolEntry], BeforeValidator(as_entries)] = Field(default_factory=list)
     """What agents may call: a name or a list of entries."""
     tool_calls: ToolCalls = ToolCalls()
+    vision: Vision = Vision()
     plan_execute: PlanExecute = PlanExecute()
     external: External = Field(default_factory=dict, validate_default=True)
     algorithm: Algorithm = Algorithm()

@@ -5,18 +5,23 @@ from pathlib import Path
 
 from groupmesh.config import Config
 from groupmesh.config.schema import HubDataset
+from groupmesh.data.media import storing
 from groupmesh.data.rows import Row, read_rows
 from groupmesh.data.snapshot import write_snapshot
 from groupmesh.errors import UserError
+from groupmesh.runs.directory import RunDirectory
 
 Sources = Sequence[str | HubDataset]
 
 
-def copy_rows(sources: Sources, config: Config, destination: Path) -> str:
-    """Returns their digest."""
+def copy_rows(
+    sources: Sources, config: Config, destination: Path, media: Path | None = None
+) -> str:
+    """Returns their digest. Images and video go into `media`, or else where the run keeps them."""
+    stored = storing(media or RunDirectory(Path(config.output_dir)).media, config.vision)
 
     def scorable() -> Iterator[tuple[str, Row]]:
-        for where, row in read_rows(sources, config.data):
+        for where, row in read_rows(sources, config.data, stored):
             source = row.get("data_source", "")
             terms = [term for term in config.reward if term.applies_to(source)]
             if not terms:

@@ -1,24 +1,26 @@
 """Turns a record, in any of the usual column layouts, into the one form that training reads."""
 
+import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from groupmesh.config.schema import Columns, HubDataset
-from groupmesh.data.sources import read_records
+from groupmesh.data.media import MEDIA_KEYS, AddMedia, RowMedia
+from groupmesh.data.sources import read_files
 from groupmesh.data.tables import column_name
 from groupmesh.errors import UserError
+from groupmesh.media.marks import Mark
 from groupmesh.messages import to_messages
 from groupmesh.text_files import WrittenFloat
 from groupmesh.v1.types_pb2 import Prompt
 
 PROMPT_KEYS = ("prompt", "messages", "question", "problem")
 ANSWER_KEYS = ("reward_model.ground_truth", "ground_truth", "answer", "solution")
-_MEDIA_KEYS = ("image", "images", "video", "videos")
-_KNOWN_KEYS = {*PROMPT_KEYS, *ANSWER_KEYS, *_MEDIA_KEYS, "id", "data_source", "extra_info"}
+_KNOWN_KEYS = {*PROMPT_KEYS, *ANSWER_KEYS, *MEDIA_KEYS, "id", "data_source", "extra_info"}
 _USUAL_COLUMNS = Columns()
 # GSM8K's worked solutions end in a line such as "#### 72".
 _FINAL_LINE = re.compile(r"(?:^|\s)####[ \t]*(\S[^\n]*)\Z")
@@ -36,22 +38,35 @@ class Row(TypedDict):
     columns: NotRequired[dict[str, Any]]
 
 
-def read_rows(sources: Sequence[str | HubDataset], columns: Columns) -> Iterator[tuple[str, Row]]:
-    """Each row, with its place in its file."""
+def read_rows(
+    sources: Sequence[str | HubDataset],
+    columns: Columns,
+    media: Callable[[Path | None], AddMedia] = lambda folder: not_stored,
+) -> Iterator[tuple[str, Row]]:
+    """Each row, with its place in its file. `media` gives what stores those of a file's folder."""
     prompt_keys = (column_name(columns.prompt_key),) if columns.prompt_key else PROMPT_KEYS
     answer_keys = (columns.answer_key,) if columns.answer_key else ANSWER_KEYS
-    records = read_records(sources, (prompt_keys, [column_name(key) for key in answer_keys]))
-    for position, (where, record) in enumerate(records):
-        try:
-            yield where, _row(record, position, prompt_keys, answer_keys, columns)
-        except ValueError as error:
-            raise UserError(f"{where}: {error}") from None
+    header_names = prompt_keys, [column_name(key) for key in answer_keys]
+    positions = itertools.count()
+    for folder, records in read_files(sources, header_names):
+        add = media(folder)
+        for where, record in records:
+            try:
+                yield where, _row(record, next(positions), prompt_keys, answer_keys, columns, add)
+            except ValueError as error:
+                raise UserError(f"{where}: {error}") from None
+
+
+def not_stored(kind: str, source: Any) -> Mark:
+    """For a reader that wants only the text."""
+    return Mark(kind, "0" * 64)
 
 
 def read_responses(file: str) -> Iterator[tuple[Row, str]]:
     """Rows that come with a `response` to score. They need no prompt."""
     keys = (("response",), [column_name(key) for key in ANSWER_KEYS])
-    for position, (where, record) in enumerate(read_records([file], keys)):
+    records = (record for _, records in read_files([file], keys) for record in records)
+    for position, (where, record) in enumerate(records):
         spellings = _spellings(tuple(record))
         is_table = any(suffix in Path(file).name.lower() for suffix in (".csv", ".tsv"))
         if "response" not in spellings and not is_table:  # A table leaves out an empty cell.
@@ -60,7 +75,7 @@ def read_responses(file: str) -> Iterator[tuple[Row, str]]:
             response = _text(record.pop(spellings.get("response", ""), ""), "the response")
             prompted = not spellings.keys().isdisjoint(PROMPT_KEYS)
             record |= {} if prompted else {"prompt": "?"}
-            row = _row(record, position, PROMPT_KEYS, ANSWER_KEYS, _USUAL_COLUMNS)
+            row = _row(record, position, PROMPT_KEYS, ANSWER_KEYS, _USUAL_COLUMNS, not_stored)
         except ValueError as error:
             raise UserError(f"{where}: {error}") from None
         if not prompted:
@@ -96,6 +111,7 @@ def _row(
     prompt_keys: Sequence[str],
     answer_keys: Sequence[str],
     settings: Columns,
+    add: AddMedia,
 ) -> Row:
     spellings = _spellings(tuple(record))
     named = {name: record[key] for name, key in spellings.items() if record[key] is not None}
@@ -105,10 +121,9 @@ def _row(
             f"no prompt in {' or '.join(map(repr, prompt_keys))}; the row has "
             f"{', '.join(map(repr, record)) or 'nothing'}. data.prompt_key names another column"
         )
-    if media := [key for key in _MEDIA_KEYS if named.get(key)]:
-        raise ValueError(f"column {media[0]!r}: images and video are not supported")
+    media = RowMedia(named, add)
     prompt = _unpack(named[prompt_key])
-    messages = _messages(prompt)
+    messages = _messages(prompt, media)
     if settings.system_prompt and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": settings.system_prompt})
     row = Row(
@@ -132,7 +147,7 @@ def _row(
         if value is not None and key != spellings[prompt_key]
     }
     if others:
-        row["columns"] = others
+        row["columns"] = others | media.columns
     return row
 
 
@@ -146,27 +161,33 @@ def _unpack(prompt: Any) -> Any:
     return prompt
 
 
-def _messages(prompt: Any) -> list[dict[str, Any]]:
+def _messages(prompt: Any, media: RowMedia) -> list[dict[str, Any]]:
     if not isinstance(prompt, list):
         prompt = [{"role": "user", "content": _text(prompt, "the prompt")}]
-    messages = [_message(message) for message in prompt]
+    messages = [_message(message, media) for message in prompt]
+    media.finish(messages)
     if not any(message["content"].strip() for message in messages):
         raise ValueError("the prompt is empty")
     return messages
 
 
-def _message(message: Any) -> dict[str, Any]:
+def _message(message: Any, media: RowMedia) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError(f"a message needs a `role` and `content`, not {message!r:.80}")
     content = message.get("content")
     if content is None and message.get("tool_calls"):
         content = ""
     if isinstance(content, list):
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise ValueError("only `text` parts are supported in a message's content")
-        content = "".join(_text(part.get("text"), "a text part") for part in content)
+        content = "".join(
+            media.in_text(_text(part.get("text"), "a text part"))
+            if isinstance(part, dict) and part.get("type") in ("text", "input_text")
+            else media.in_part(part)
+            for part in content
+        )
+    else:
+        content = media.in_text(_text(content, "a message's content"))
     kept = {key: value for key, value in message.items() if value is not None}
-    return kept | {"content": _text(content, "a message's content")}
+    return kept | {"content": content}
 
 
 def _ground_truth(named: dict[str, Any], keys: Sequence[str]) -> Any:

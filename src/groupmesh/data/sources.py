@@ -18,19 +18,23 @@ MAX_JSON_MIB = 512
 _DECODER = json.JSONDecoder(parse_float=WrittenFloat)
 
 
-def read_records(
+def read_files(
     sources: Sequence[str | HubDataset], header_names: Sequence[Sequence[str]]
-) -> Iterator[Record]:
-    """`header_names` lists the names that each wanted column may have, the required one first."""
+) -> Iterator[tuple[Path | None, Iterator[Record]]]:
+    """Each one's folder, if it has one, and its records.
+
+    `header_names` lists the names that each wanted column may have, the required one first.
+    """
     for source in sources:
         if isinstance(source, HubDataset):
-            yield from _not_empty(source.dataset, _hub(source))
+            folder = Path(source.dataset)
+            yield folder if folder.is_dir() else None, _not_empty(source.dataset, _hub(source))
             continue
         matches = [source] if Path(source).exists() else sorted(glob.glob(source, recursive=True))
         if not matches:
             raise UserError(f"{source}: no such file")
         for path in map(Path, matches):
-            yield from _not_empty(str(path), _file(path, header_names))
+            yield path.parent, _not_empty(str(path), _file(path, header_names))
 
 
 def read_json_lines(path: Path) -> Iterator[Record]:
@@ -107,7 +111,7 @@ def _parquet(path: Path) -> Iterator[Record]:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024)
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256)
         rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
         for number, row in enumerate(rows, 1):
             yield f"{path}, row {number}", _without_nulls(row)

@@ -2,21 +2,34 @@
 
 import itertools
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
 from groupmesh.config import Config
+from groupmesh.config.vision import Vision
 from groupmesh.data.copying import Sources
 from groupmesh.data.rows import Row, read_rows
 from groupmesh.data.snapshot import drop_rows, read_snapshot
 from groupmesh.errors import UserError, suggest
 from groupmesh.local.mesh import Mesh
+from groupmesh.media.marks import marks_in
+from groupmesh.messages import Messages
 from groupmesh.models.chat import ChatFormat, keep_torch_out
 from groupmesh.models.files import locate_model, model_limits, pinned_revision
+from groupmesh.runs.directory import RunDirectory
+from groupmesh.vision.catalogue import TEXT_ONLY
+from groupmesh.vision.prompts import Illustrator
 
 log = logging.getLogger(__name__)
 _BATCH_ROWS = 1024
+
+
+class _BadRow(Exception):
+    def __init__(self, position: int, problem: str) -> None:
+        super().__init__(problem)
+        self.position = position
 
 
 def check_trainable(config: Config) -> None:
@@ -38,7 +51,9 @@ def pin_model(config: Config) -> Path:
     return folder
 
 
-def check_model(config: Config, snapshots: Mapping[Path, Sources], mesh: Mesh) -> None:
+def check_model(
+    config: Config, snapshots: Mapping[Path, Sources], mesh: Mesh, media: Path | None = None
+) -> None:
     """Starts the agents, checks that each prompt has one and fits, and then fetches the weights."""
     if config.engine.kind == "openai":  # Its tokenizer is not ours to know.
         mesh.start_agents(config)
@@ -47,7 +62,10 @@ def check_model(config: Config, snapshots: Mapping[Path, Sources], mesh: Mesh) -
     keep_torch_out()
     folder = pin_model(config)
     mesh.start_agents(config)
-    chat = ChatFormat(folder, config.chat_template)
+    media = media or RunDirectory(Path(config.output_dir)).media
+    chat = ChatFormat(folder, config.chat_template, Illustrator.of(folder, config.vision, media))
+    if config.vision != Vision() and not chat.illustrator:
+        raise UserError(f"vision: would be ignored, because {TEXT_ONLY}")
     if chat.raw and not config.chat_template:
         log.warning("%s has no chat template, so prompts are used as raw text", config.model)
     context = model_limits(folder).context
@@ -57,10 +75,15 @@ def check_model(config: Config, snapshots: Mapping[Path, Sources], mesh: Mesh) -
     agents = mesh.agents()
     agents[""] = agents[config.rollout.agent or ""]
     for snapshot, sources in snapshots.items():
-        overlong, total = _overlong(snapshot, chat, limit, agents)
+        places = (where for where, _ in read_rows(sources, config.data))
+        try:
+            overlong, total = _overlong(snapshot, chat, limit, agents)
+        except _BadRow as error:
+            raise UserError(
+                f"{next(itertools.islice(places, error.position, None))}: {error}"
+            ) from None
         if not overlong:
             continue
-        places = (where for where, _ in read_rows(sources, config.data))
         named = (f"{where} ({overlong[i]})" for i, where in enumerate(places) if i in overlong)
         report = (
             f"{len(overlong)} of {total} prompts have more tokens than {reason} allows ({limit}): "
@@ -82,7 +105,7 @@ def _overlong(
     A token is at least a byte, so most rows are known to fit without being tokenized.
     """
     overhead: dict[tuple[str, ...], int] = {}
-    total = 0
+    overlong, total = {}, 0
 
     def doubtful() -> Iterator[tuple[int, Row]]:
         nonlocal total
@@ -94,6 +117,10 @@ def _overlong(
                 raise UserError(
                     f"row {row['id']}: agent_name {agent!r} is unknown{needs}. {advice}"
                 )
+            if (length := _illustrated_length(total - 1, messages, chat)) is not None:
+                if length + agents[agent] > limit:
+                    overlong[total - 1] = length + agents[agent]
+                continue
             roles = tuple(message["role"] for message in messages)
             if roles not in overhead:
                 try:
@@ -106,10 +133,21 @@ def _overlong(
             ):
                 yield total - 1, row
 
-    overlong, rows = {}, doubtful()
+    rows = doubtful()
     while batch := list(itertools.islice(rows, _BATCH_ROWS)):
         encoded = chat.encode_many([row["messages"] for _, row in batch])
         for (position, row), ids in zip(batch, encoded, strict=True):
             if (length := len(ids) + agents[row.get("agent", "")]) > limit:
                 overlong[position] = length
     return overlong, total
+
+
+def _illustrated_length(position: int, messages: Messages, chat: ChatFormat) -> int | None:
+    """None for a prompt that is only text."""
+    text = "".join(message["content"] for message in messages)
+    if chat.illustrator and (left := re.search("<(image|video)>", text)):
+        raise _BadRow(position, f"the prompt has {left[0]}, and the row no {left[1]} for it")
+    try:
+        return len(chat.context(messages).token_ids) if marks_in(text) else None
+    except UserError as error:
+        raise _BadRow(position, str(error)) from None

@@ -14,6 +14,7 @@ from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.local.mesh import Mesh, scratch_folder
 from groupmesh.local.preflight import check_model, check_trainable, pin_model
 from groupmesh.local.progress import TrainingProgress
+from groupmesh.media.store import MediaStore
 from groupmesh.runs.checkpoints import latest_checkpoint, versions
 from groupmesh.runs.directory import RunDescription, RunDirectory
 from groupmesh.runs.records import read_record
@@ -32,9 +33,10 @@ def train(config: Config) -> RunDirectory:
         staged = RunDirectory(scratch)
         staged.dataset.mkdir()
         snapshots = {staged.train_rows: config.data.train}
-        run = RunDescription(config, copy_rows(config.data.train, config, staged.train_rows))
+        digest = copy_rows(config.data.train, config, staged.train_rows, staged.media)
+        run = RunDescription(config, digest)
         if config.data.eval:
-            copy_rows(config.data.eval, config, staged.eval_rows)
+            copy_rows(config.data.eval, config, staged.eval_rows, staged.media)
             if config.eval.every:
                 snapshots[staged.eval_rows] = config.data.eval
 
@@ -47,9 +49,10 @@ def train(config: Config) -> RunDirectory:
                 mesh.start_reward(config)
                 mesh.check_plugins(config)
                 mesh.wait_for("reward")
-                check_model(config, snapshots, mesh)
+                check_model(config, snapshots, mesh, staged.media)
                 if start_over:
                     shutil.rmtree(directory.redis, ignore_errors=True)
+                MediaStore(directory.media).take_from(MediaStore(staged.media))
                 _install(directory, run, list(snapshots))
                 _run(mesh, directory, config, saved_step)
     return directory

@@ -4,12 +4,16 @@ import json
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from groupmesh.errors import UserError, describe
+from groupmesh.media.marks import marks_of
 from groupmesh.messages import Messages
+from groupmesh.v1.types_pb2 import Media
+from groupmesh.vision.catalogue import TEXT_ONLY
+from groupmesh.vision.prompts import Illustrator
 
 _MARK = "THE REPLY"
 _TURN = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
@@ -21,18 +25,28 @@ def keep_torch_out() -> None:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
+class Context(NamedTuple):
+    token_ids: list[int]
+    media: Sequence[Media] = ()
+
+
 class ChatFormat:
     """A model's tokenizer with the template that a run uses. With none, prompts are raw text."""
 
-    def __init__(self, folder: Path, template: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, template: str | None = None, illustrator: Illustrator | None = None
+    ) -> None:
         from transformers import AutoTokenizer
 
+        self.illustrator = illustrator
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(folder)
         except Exception as error:
             raise UserError(f"model: no usable tokenizer in {folder}: {describe(error)}") from None
         if template:
             self.tokenizer.chat_template = None if template == "raw" else template
+        elif (processors := folder / "chat_template.json").is_file():  # It knows about images.
+            self.tokenizer.chat_template = _read_json(processors)["chat_template"]
         self.raw = not self.tokenizer.chat_template
         self._vocabulary = max(self.tokenizer.get_vocab().values()) + 1
         added = self.tokenizer.added_tokens_decoder
@@ -41,7 +55,12 @@ class ChatFormat:
         self.stop_ids = sorted({*_declared_stop_ids(folder), *self._turn_ends()})
 
     def encode(self, messages: Messages, tools: Sequence[Any] = ()) -> list[int]:
-        return self._encode([self.render(messages, tools)])[0]
+        return self.context(_text_only(messages), tools).token_ids
+
+    def context(self, messages: Messages, tools: Sequence[Any] = ()) -> Context:
+        return self._illustrated(
+            self.render(messages, tools), messages, lambda text: self._encode([text])[0]
+        )
 
     def encode_many(self, conversations: Sequence[Messages]) -> list[list[int]]:
         return self._encode([self.render(messages) for messages in conversations])
@@ -51,16 +70,24 @@ class ChatFormat:
         return ids
 
     def continuation(self, messages: Messages, *, closed: bool) -> list[int]:
+        return self.context_after(_text_only(messages), closed=closed).token_ids
+
+    def context_after(self, messages: Messages, *, closed: bool) -> Context:
         """The tokens from the end of a sampled reply, through `messages`, to the next reply.
 
         They are rendered after a stand-in, because templates rewrite earlier turns, and so that
         the cost does not grow with the conversation. A reply is `closed` by its own stop token.
         """
-        ids = self.encode_text(self.render([*_TURN, *messages]).partition(_MARK)[2])
-        for index, token in enumerate(ids[:3] if closed else ()):
-            if token in self.stop_ids and not self.decode(ids[:index]).strip():
-                return ids[index + 1 :]
-        return ids
+
+        def encode(text: str) -> list[int]:
+            ids = self.encode_text(text)
+            for index, token in enumerate(ids[:3] if closed else ()):
+                if token in self.stop_ids and not self.decode(ids[:index]).strip():
+                    return ids[index + 1 :]
+            return ids
+
+        text = self.render([*_TURN, *messages]).partition(_MARK)[2]
+        return self._illustrated(text, messages, encode)
 
     def decode(self, token_ids: Sequence[int], *, special: bool = False) -> str:
         """An embedding may be wider than its tokenizer. Those ids are valid, and have no text."""
@@ -77,6 +104,8 @@ class ChatFormat:
     def render(self, messages: Messages, tools: Sequence[Any] = (), *, reply: bool = True) -> str:
         if self.raw:
             return "\n\n".join(message["content"] for message in messages)
+        if self.illustrator:
+            messages = [m | {"content": self.illustrator.content(m["content"])} for m in messages]
         try:
             return str(
                 self.tokenizer.apply_chat_template(
@@ -85,6 +114,17 @@ class ChatFormat:
             )
         except Exception as error:
             raise UserError(f"chat_template cannot render the prompt: {describe(error)}") from None
+
+    def _illustrated(
+        self, text: str, messages: Messages, encode: Callable[[str], list[int]]
+    ) -> Context:
+        if not (marks := marks_of(messages)):
+            return Context(encode(text))
+        if not self.illustrator:
+            raise UserError(TEXT_ONLY)
+        text, media = self.illustrator.expand(text, marks)
+        self.illustrator.locate(media, ids := encode(text), self.tokenizer)
+        return Context(ids, media)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         # A template writes its own BOS. Raw text gets the tokenizer's, unless it has one already.
@@ -100,12 +140,22 @@ class ChatFormat:
         return ends + [token for token in self.encode_text(after)[:1] if token in self._special]
 
 
+def _text_only(messages: Messages) -> Messages:
+    if marks_of(messages):
+        raise UserError("token ids alone cannot carry an image or a video. Use `episode.chat`")
+    return messages
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path}: not JSON: {error}") from None
+
+
 def _declared_stop_ids(folder: Path) -> list[int]:
     ids: list[int] = []
     for path in (folder / "config.json", folder / "generation_config.json"):
-        try:
-            declared = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
-        except ValueError as error:
-            raise UserError(f"{path}: not JSON: {error}") from None
+        declared = _read_json(path).get("eos_token_id") if path.exists() else None
         ids += [declared] if isinstance(declared, int) else declared or []
     return ids

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from groupmesh.errors import UserError, describe
 
-_PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3")
+_PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text")
 # These change every position's rotation once a sequence passes some length.
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 
@@ -31,10 +31,13 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def load_model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
+def load_model(
+    folder: Path, dtype: torch.dtype, device: torch.device, *, sees: bool = False
+) -> Any:
     """In eval mode: dropout would make the trainer's logprobs differ from the sampler's."""
     try:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        loader = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+        model = loader.from_pretrained(folder, dtype=dtype)
     except Exception as error:
         reason = describe(error).splitlines()[0]
         raise UserError(f"model: {folder} does not load as a causal model: {reason}") from error
@@ -43,6 +46,7 @@ def load_model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
 
 def is_plain_decoder(config: Any) -> bool:
     """Whether the tuned paths compute this model: Llama's layout with full attention."""
+    config = config.get_text_config()
     if config.model_type not in _PLAIN_DECODERS or config.hidden_act != "silu":
         return False
     layer_types = getattr(config, "layer_types", None)

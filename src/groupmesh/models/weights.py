@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +57,9 @@ class _Merged(Mapping[str, Tensor]):
 class BaseWeights:
     """Keeps a model's weights as loaded, so that merging never accumulates rounding."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, tower: Collection[str] = ()) -> None:
+        #: The names of a vision tower's, which full weights leave out unless it is trained.
+        self.tower = tower
         self._model, self._device = model, model.device
         self._kept = {name: parameter.data for name, parameter in model.named_parameters()}
         self._transposed = {name for name, m in model.named_modules() if isinstance(m, Conv1D)}
@@ -83,9 +85,15 @@ class BaseWeights:
         if policy.kind == WEIGHTS_KIND_LORA:
             return self.merged(self.adapter(policy))
         stored = read_weights(policy)
-        if _shapes(stored) != _shapes(self._base):
+        frozen = {name: self._base[name] for name in self.tower if name not in stored}
+        if _shapes(stored | frozen) != _shapes(self._base):
             raise GroupmeshError(f"{policy.uri} holds the weights of another model")
-        return {name: stored[name].to(base) for name, base in self._base.items()}
+        return {name: stored[name].to(self._base[name]) for name in stored} | frozen
+
+    def changed_tower(self, weights: Weights) -> dict[str, Tensor]:
+        """Those of the vision tower's that are not the base model's."""
+        found = ((name, weights[name]) for name in self.tower)
+        return {name: tensor for name, tensor in found if tensor is not self._base[name]}
 
     def merged(self, adapter: Adapter) -> Weights:
         return _Merged(self._base, adapter)

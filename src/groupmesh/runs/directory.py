@@ -25,6 +25,7 @@ class RunDirectory:
         self.dataset = root / "dataset"
         self.train_rows = self.dataset / "train.jsonl"
         self.eval_rows = self.dataset / "eval.jsonl"
+        self.media = root / "media"
         self.metrics = root / "metrics.jsonl"
         self.ledger = root / "ledger.jsonl"
         self.evaluations = root / "eval.jsonl"

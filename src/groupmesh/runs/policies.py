@@ -1,13 +1,10 @@
 """A folder of immutable weights, and the manifest that makes it a policy version."""
 
 from pathlib import Path
-from urllib.parse import urlparse
-from urllib.request import url2pathname
 
 from google.protobuf import json_format
 
-from groupmesh.errors import GroupmeshError
-from groupmesh.runs.storage import read_manifest, sha256, write_manifest
+from groupmesh.runs.storage import path_of, read_manifest, sha256, write_manifest
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA, PolicyVersion, WeightsKind
 
 
@@ -30,7 +27,4 @@ def read_policy(folder: Path) -> PolicyVersion:
 
 
 def policy_folder(policy: PolicyVersion) -> Path:
-    parts = urlparse(policy.uri)
-    if parts.scheme != "file":
-        raise GroupmeshError(f"weights at {policy.uri}: only file:// is supported")
-    return Path(url2pathname(parts.path))
+    return path_of(policy.uri)

@@ -67,6 +67,7 @@ def _fixed(config: Config) -> dict[str, Any]:
     fixed["reward"] = [term | {"name": Path(term["name"]).name} for term in fixed["reward"]]
     fixed["algorithm"]["plugins"] = [Path(file).name for file in config.algorithm.plugins]
     fixed["rollout"]["agents"] = [Path(file).name for file in config.rollout.agents]
+    fixed["vision"]["family"] = config.vision.family and Path(config.vision.family).name
     for entry in fixed["tools"]:
         entry["name"] = Path(entry["name"]).name
         if entry["name"] == "mcp":

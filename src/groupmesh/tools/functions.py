@@ -11,6 +11,7 @@ import docstring_parser
 from pydantic import ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
+from groupmesh.media.marks import as_text
 from groupmesh.tools.tool import (
     BadArguments,
     Caller,
@@ -118,7 +119,8 @@ class Environment(ToolSource):
 
         try:
             if (observation := await self._hook(instance, "reset", scene.row)) is not None:
-                scene.observations.append(ToolOutput.of(observation).text)
+                output = ToolOutput.of(observation)
+                scene.observations.append(as_text(output.text) + await scene.marks(output))
             yield call
             if (reward := await self._hook(instance, "get_reward", {})) is not None:
                 scene.rewards.append(float(reward))

@@ -59,11 +59,18 @@ class McpServer(ToolSource):
             if not isinstance(error, MCPError) or error.code == CONNECTION_CLOSED:
                 hang_up.set()  # The next call connects again.
             raise ToolFailed(_cause(error)) from error
-        parts = [getattr(part, "text", f"[{part.type} left out]") for part in result.content]
-        text = "\n".join(parts) or json.dumps(result.structured_content, ensure_ascii=False)
+        images = [
+            {"type": "image", "url": f"data:;base64,{part.data}"}
+            for part in result.content
+            if part.type == "image"
+        ]
+        others = (part for part in result.content if part.type != "image")
+        text = "\n".join(getattr(part, "text", f"[{part.type} left out]") for part in others)
+        if not text and not images:
+            text = json.dumps(result.structured_content, ensure_ascii=False)
         if result.is_error:
             raise ToolFailed(text)
-        return ToolOutput(text)
+        return ToolOutput(text, media=images)
 
     async def _client(self) -> Any:
         if self._connection is None or self._hang_up.is_set():

@@ -11,6 +11,8 @@ from typing import Any
 
 import pydantic_core
 
+from groupmesh.media.intake import Intake, kind_of, source_of, text_of
+
 
 @dataclass(frozen=True)
 class ToolSpec:
@@ -29,13 +31,26 @@ class ToolOutput:
     text: str
     reward: float | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
+    #: Pillow images, or content parts of images and video. The model sees them after the text.
+    media: Sequence[Any] = ()
 
     @classmethod
     def of(cls, result: Any) -> "ToolOutput":
         if isinstance(result, str):
             return cls(result)
+        parts = result if isinstance(result, list | tuple) else [result]
+        if media := [part for part in parts if _is_media(part)]:
+            rest = (part for part in parts if not _is_media(part))
+            texts = (p["text"] if isinstance(p, dict) and "text" in p else p for p in rest)
+            return cls("\n".join(cls.of(text).text for text in texts), media=media)
         plain = pydantic_core.to_jsonable_python(result, fallback=str, bytes_mode="base64")
         return cls(json.dumps(plain, ensure_ascii=False))
+
+
+def _is_media(part: Any) -> bool:
+    """A record that only describes a picture, as a search returns, stays JSON."""
+    source = source_of(kind, part) if (kind := kind_of(part)) else None
+    return source is not None and (not isinstance(source, str) or source.startswith("data:"))
 
 
 class BadArguments(Exception):
@@ -51,10 +66,18 @@ class Scene:
     """One episode, as its tools see it and add to it."""
 
     row: dict[str, Any]
+    #: None for a model that takes only text.
+    intake: Intake | None = None
     #: What environments said as they were reset.
     observations: list[str] = field(default_factory=list)
     #: What environments gave at the end.
     rewards: list[float] = field(default_factory=list)
+
+    async def marks(self, output: ToolOutput) -> str:
+        """Stores the output's images and videos."""
+        if not output.media or not self.intake:
+            return "".join(f"[{kind_of(part)} left out]" for part in output.media)
+        return await asyncio.to_thread(text_of, list(output.media), self.intake)
 
 
 Caller = Callable[[str, dict[str, Any]], Awaitable[ToolOutput]]

@@ -15,6 +15,7 @@ from referencing import Registry
 from groupmesh.config.tools import ToolCalls, ToolEntry
 from groupmesh.errors import UserError, describe, suggest
 from groupmesh.json_text import strict_json
+from groupmesh.media.marks import as_text
 from groupmesh.tools.loading import load_sources
 from groupmesh.tools.parsing import Malformed, ToolCall
 from groupmesh.tools.tool import BadArguments, Caller, Scene, ToolFailed, ToolSource, ToolSpec
@@ -68,7 +69,7 @@ class Toolbox:
             for source in self._sources:
                 caller = await stack.enter_async_context(source.open(scene))
                 callers |= {spec.name: caller for spec in source.specs}
-            yield OpenTools(self, callers)
+            yield OpenTools(self, callers, scene)
 
     def problem_with(self, call: ToolCall) -> str | None:
         error = best_match(self._validators[call.name].iter_errors(call.arguments))
@@ -96,8 +97,8 @@ _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 
 class OpenTools:
-    def __init__(self, toolbox: Toolbox, callers: dict[str, Caller]) -> None:
-        self._toolbox, self._callers = toolbox, callers
+    def __init__(self, toolbox: Toolbox, callers: dict[str, Caller], scene: Scene) -> None:
+        self._toolbox, self._callers, self._scene = toolbox, callers, scene
 
     async def use(self, call: ToolCall | Malformed, position: int = 0) -> pb.ToolUse:
         """`position` counts the calls that came before it in the same reply."""
@@ -109,7 +110,8 @@ class OpenTools:
             text = f"Error: {text}"
         limit = self._toolbox.settings.max_output
         use.truncated = len(text) > limit
-        use.output = shorten(text, limit).encode(errors="replace").decode()
+        # Marks come after the text, so that shortening it never cuts one.
+        use.output = as_text(shorten(text, limit)).encode(errors="replace").decode() + use.output
         use.seconds = time.monotonic() - started
         return use
 
@@ -129,6 +131,7 @@ class OpenTools:
                 raise BadArguments(problem)
             async with asyncio.timeout(settings.timeout) as deadline:
                 output = await self._callers[call.name](call.name, call.arguments)
+                use.output = await self._scene.marks(output)
         except BadArguments as error:
             return pb.TOOL_OUTCOME_BAD_ARGUMENTS, f"bad arguments: {error}"
         except TimeoutError as error:

@@ -14,7 +14,7 @@ from groupmesh.config.yaml_text import parse_yaml
 from groupmesh.errors import UserError, describe
 from groupmesh.text_files import read_text
 from groupmesh.tools.mcp_servers import McpServer
-from groupmesh.tools.tool import Caller, Scene, ToolFailed, ToolOutput, ToolSource, ToolSpec, invoke
+from groupmesh.tools.tool import Caller, Scene, ToolOutput, ToolSource, ToolSpec, invoke
 from groupmesh.tools.verl_api import OpenAIFunctionToolSchema
 from groupmesh.user_code import import_target
 
@@ -49,10 +49,14 @@ class VerlTool(ToolSource):
             )
         finally:
             await self._tool.release(instance, **given.get("release_kwargs") or {})
-        if response.image or response.video:
-            raise ToolFailed("the tool returned an image or a video, and only text is supported")
+        media = [
+            {"type": kind, kind: source}
+            for kind in ("image", "video")
+            for source in getattr(response, kind) or ()
+        ]
         numbers = {str(k): v for k, v in (metrics or {}).items() if isinstance(v, int | float)}
-        return ToolOutput(response.text or "", None if reward is None else float(reward), numbers)
+        reward = None if reward is None else float(reward)
+        return ToolOutput(response.text or "", reward, numbers, media)
 
 
 def load_verl_tools(path: Path, blocking: bool) -> list[ToolSource]:

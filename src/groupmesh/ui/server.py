@@ -38,9 +38,7 @@ def application(source: Source, secret: str) -> web.Application:
 
     def group(query: Any) -> Any:
         name, step, slot = query["run"], int(query["step"]), query.get("slot")
-        return group_view(
-            source.directory(name), source.directory(name, step), step, int(slot) if slot else None
-        )
+        return group_view(source, name, step, int(slot) if slot else None)
 
     async def index(_: web.Request) -> web.FileResponse:
         return web.FileResponse(_PAGE / "index.html")

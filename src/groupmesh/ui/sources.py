@@ -1,6 +1,7 @@
 """Where the page's runs come from: folders here, or a mesh that decides what the token may see."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ import grpc
 from groupmesh import rpc
 from groupmesh.client import Client
 from groupmesh.errors import UserError
+from groupmesh.media.store import MediaStore
 from groupmesh.narration import word
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.episodes import kept_steps, step_file
@@ -27,6 +29,9 @@ class Source(Protocol):
 
     def directory(self, name: str, step: int | None = None) -> RunDirectory:
         """With its description and metrics, or else with that step's episodes."""
+
+    def media(self, name: str, digest: str) -> MediaStore:
+        """One that has that file, if the run does."""
 
     def live(self, name: str) -> dict[str, Any]:
         """`queues` and `engines`, where they can be had."""
@@ -47,6 +52,9 @@ class Folders:
         if (found := self._found().get(name)) is None:
             raise UserError(f"there is no run {name!r}")
         return found
+
+    def media(self, name: str, digest: str) -> MediaStore:
+        return MediaStore(self.directory(name).media)
 
     def live(self, name: str) -> dict[str, Any]:
         try:
@@ -90,13 +98,24 @@ class RemoteMesh:
             if step
             else [copy.description, copy.metrics, copy.evaluations]
         ):
-            request = runs_pb2.ReadRunFileRequest(name=run, path=str(path.relative_to(copy.root)))
-            chunks = self._client._call(lambda r: list(self._client._runs.ReadRunFile(r)), request)
-            path.write_bytes(b"".join(chunk.content for chunk in chunks))
+            path.write_bytes(self._read(run, str(path.relative_to(copy.root))))
         return copy
+
+    def media(self, name: str, digest: str) -> MediaStore:
+        """It holds only the last that was asked for."""
+        store = MediaStore(Path(self._copies.name, "media"))
+        shutil.rmtree(store.folder, ignore_errors=True)
+        store.folder.mkdir()
+        store.path(digest).write_bytes(self._read(f"{self._parent}/runs/{name}", f"media/{digest}"))
+        return store
 
     def live(self, name: str) -> dict[str, Any]:
         return _live(self._address, self._gateway, None, f"{self._parent}/runs/{name}")
+
+    def _read(self, run: str, path: str) -> bytes:
+        request = runs_pb2.ReadRunFileRequest(name=run, path=path)
+        chunks = self._client._call(lambda r: list(self._client._runs.ReadRunFile(r)), request)
+        return b"".join(chunk.content for chunk in chunks)
 
 
 def _live(coordinator: str, gateway: str | None, token: str | None, run: str) -> dict[str, Any]:

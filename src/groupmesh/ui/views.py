@@ -2,12 +2,13 @@
 
 import json
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from statistics import fmean
 from typing import Any
 
 from groupmesh.doctor.checks import examine
 from groupmesh.errors import UserError
+from groupmesh.media.marks import marks_in, shortened
 from groupmesh.models.chat import keep_torch_out
 from groupmesh.models.files import locate_model
 from groupmesh.models.spelling import Spelling
@@ -15,7 +16,10 @@ from groupmesh.narration import narrate
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.episodes import PLAIN_COLUMNS, read_step
 from groupmesh.runs.records import read_record
-from groupmesh.v1.types_pb2 import Prompt, Trajectory
+from groupmesh.ui.sources import Source
+from groupmesh.ui.thumbnails import thumbnails
+from groupmesh.v1.types_pb2 import Prompt, Segment, Trajectory
+from groupmesh.vision.patches import Picture
 
 _POINTS = 500
 _CURVES = (
@@ -59,43 +63,50 @@ def run_view(directory: RunDirectory) -> dict[str, Any]:
     }
 
 
-def group_view(
-    description: RunDirectory, episodes: RunDirectory, step: int, slot: int | None
-) -> dict[str, Any]:
-    rows = read_step(episodes.episodes, step, whole=True)
-    slots = {row["slot"]: row["prompt"][:80] for row in rows}
+def group_view(source: Source, run: str, step: int, slot: int | None) -> dict[str, Any]:
+    rows = read_step(source.directory(run, step).episodes, step, whole=True)
+    slots = {row["slot"]: shortened(row["prompt"])[:80] for row in rows}
     slot = slot if slot in slots else next(iter(slots), None)
     group = [row for row in rows if row["slot"] == slot]
     if not group:
         return {"slots": [], "episodes": []}
-    config = description.read().config
+    config = source.directory(run).read().config
     chat, prompt = (
         _tokenizer(config.model, config.model_revision),
         Prompt.FromString(group[0]["prompt_pb"]),
     )
+    trajectories = [Trajectory.FromString(row["trajectory_pb"]) for row in group]
+    given = [mark for message in prompt.messages for mark in marks_in(message.content)]
+    segments = (s for t in trajectories for sequence in t.sequences for s in sequence.segments)
+    shown = (Picture.of(media).mark for segment in segments for media in segment.media)
     return {
+        "media": [mark.digest for mark in given],
+        "thumbnails": thumbnails([*given, *shown], partial(source.media, run)),
         "slots": list(slots.items()),
         "slot": slot,
-        "prompt": group[0]["prompt"],
+        "prompt": shortened(group[0]["prompt"]),
         "ground_truth": json.loads(prompt.ground_truth_json or "null"),
         "trace_id": group[0]["trace_id"],
-        "episodes": [_episode(row, chat) for row in group],
+        "episodes": [_episode(*pair, chat) for pair in zip(group, trajectories, strict=True)],
     }
 
 
-def _episode(row: dict[str, Any], chat: Spelling | None) -> dict[str, Any]:
-    trajectory = Trajectory.FromString(row["trajectory_pb"])
+def _episode(row: dict[str, Any], trajectory: Trajectory, chat: Spelling | None) -> dict[str, Any]:
     kinds = {event.WhichOneof("kind") for event in trajectory.events}
     # A plan's attempts say all that its calls of tools do.
     events = (
         e for e in trajectory.events if "step_attempted" not in kinds or not e.HasField("tool_use")
     )
     return {key: row[key] for key in PLAIN_COLUMNS} | {
-        "events": [{"kind": event.WhichOneof("kind"), "text": narrate(event)} for event in events],
+        "events": [
+            {"kind": event.WhichOneof("kind"), "text": shortened(narrate(event))}
+            for event in events
+        ],
         "sequences": [
             [
                 {
-                    "text": chat.decode(s.token_ids, special=True),
+                    "text": chat.decode(_without_repeats(s), special=True),
+                    "media": [media.digest for media in s.media],
                     "tokens": len(s.token_ids),
                     "trained": s.HasField("sampled"),
                 }
@@ -105,6 +116,13 @@ def _episode(row: dict[str, Any], chat: Spelling | None) -> dict[str, Any]:
             if chat
         ],
     }
+
+
+def _without_repeats(segment: Segment) -> list[int]:
+    """One placeholder shows where a picture is as well as hundreds do."""
+    ids = segment.token_ids
+    placeholders = {ids[media.start] for media in segment.media}
+    return [t for n, t in enumerate(ids) if not (n and t in placeholders and t == ids[n - 1])]
 
 
 @lru_cache(maxsize=8)

@@ -30,6 +30,8 @@ class GenerateRequest(google.protobuf.message.Message):
     ENGINE_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
     TEAM_FIELD_NUMBER: builtins.int
+    MEDIA_FIELD_NUMBER: builtins.int
+    MEDIA_URI_FIELD_NUMBER: builtins.int
     seed: builtins.int
     """The same seed, context and weights give the same tokens, up to rounding."""
     session: builtins.str
@@ -46,6 +48,8 @@ class GenerateRequest(google.protobuf.message.Message):
     """The base model, as the config names it. Empty for any."""
     team: builtins.str
     """Whose share it counts against, and whose cache it may use. A gateway sets it from the token."""
+    media_uri: builtins.str
+    """A file:// URI of the folder that holds them."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The context."""
@@ -62,6 +66,10 @@ class GenerateRequest(google.protobuf.message.Message):
     def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Any of these ends the sample, and is its last token."""
 
+    @property
+    def media(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[groupmesh.v1.types_pb2.Media]:
+        """The context's images and videos, in order."""
+
     def __init__(
         self,
         *,
@@ -77,9 +85,11 @@ class GenerateRequest(google.protobuf.message.Message):
         engine: builtins.str = ...,
         model: builtins.str = ...,
         team: builtins.str = ...,
+        media: collections.abc.Iterable[groupmesh.v1.types_pb2.Media] | None = ...,
+        media_uri: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["policy", b"policy", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk_tokens", b"chunk_tokens", "engine", b"engine", "group", b"group", "group_size", b"group_size", "model", b"model", "policy", b"policy", "sampling", b"sampling", "seed", b"seed", "session", b"session", "stop_token_ids", b"stop_token_ids", "team", b"team", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk_tokens", b"chunk_tokens", "engine", b"engine", "group", b"group", "group_size", b"group_size", "media", b"media", "media_uri", b"media_uri", "model", b"model", "policy", b"policy", "sampling", b"sampling", "seed", b"seed", "session", b"session", "stop_token_ids", b"stop_token_ids", "team", b"team", "token_ids", b"token_ids"]) -> None: ...
 
 global___GenerateRequest = GenerateRequest
 

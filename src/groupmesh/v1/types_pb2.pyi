@@ -96,7 +96,7 @@ class Message(google.protobuf.message.Message):
     role: builtins.str
     """Such as "system", "user", "assistant" or "tool"."""
     content: builtins.str
-    """The text."""
+    """The text. `<image:DIGEST>` or `<video:DIGEST>` marks a file in the run's `media` folder."""
     extra_json: builtins.str
     """Further keys for the chat template, such as `tool_calls`, as a JSON object. May be empty."""
     def __init__(
@@ -300,6 +300,40 @@ class Sampled(google.protobuf.message.Message):
 global___Sampled = Sampled
 
 @typing.final
+class Media(google.protobuf.message.Message):
+    """An image or a video among some tokens. Its pixels are in a file, and never in a message."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: builtins.int
+    VIDEO_FIELD_NUMBER: builtins.int
+    MAX_PIXELS_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    digest: builtins.str
+    """The name of its file in the run's `media` folder: 64 hex digits."""
+    video: builtins.bool
+    """False for an image."""
+    max_pixels: builtins.int
+    """The `vision.max_pixels` that it is shown at. 0 for the model's own limit."""
+    start: builtins.int
+    """The place of its first placeholder token."""
+    count: builtins.int
+    """How many it has. Other tokens may lie between them."""
+    def __init__(
+        self,
+        *,
+        digest: builtins.str = ...,
+        video: builtins.bool = ...,
+        max_pixels: builtins.int = ...,
+        start: builtins.int = ...,
+        count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "digest", b"digest", "max_pixels", b"max_pixels", "start", b"start", "video", b"video"]) -> None: ...
+
+global___Media = Media
+
+@typing.final
 class Segment(google.protobuf.message.Message):
     """A stretch of tokens that is all context or all sampled."""
 
@@ -307,6 +341,7 @@ class Segment(google.protobuf.message.Message):
 
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     SAMPLED_FIELD_NUMBER: builtins.int
+    MEDIA_FIELD_NUMBER: builtins.int
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Sampled ids are never decoded and encoded again."""
@@ -315,14 +350,19 @@ class Segment(google.protobuf.message.Message):
     def sampled(self) -> global___Sampled:
         """Absent for context, which is attended to and never trained on."""
 
+    @property
+    def media(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Media]:
+        """Those that this context holds, in order. Each lies wholly in one segment."""
+
     def __init__(
         self,
         *,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         sampled: global___Sampled | None = ...,
+        media: collections.abc.Iterable[global___Media] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["sampled", b"sampled"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["sampled", b"sampled", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["media", b"media", "sampled", b"sampled", "token_ids", b"token_ids"]) -> None: ...
 
 global___Segment = Segment
 

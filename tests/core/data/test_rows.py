@@ -75,7 +75,6 @@ def test_ordinary_variants_read_like_the_clean_file(tmp_path, name, text):
         ("a.jsonl", b'{"prompt": " "}', "line 1: the prompt is empty"),
         ("a.jsonl", b'{"text": "a"}', "the row has 'text'"),
         ("a.jsonl", b'{"prompt": [{"content": "a"}]}', "needs a `role`"),
-        ("a.jsonl", b'{"prompt": "a", "images": ["x.png"]}', "not supported"),
         ("a.json", b'[{"prompt": "a"},\n{"prompt": }]', "line 2: not JSON"),
         ("a.parquet", b"nope", "not a readable Parquet"),
         ("a.xlsx", b"", "unknown format"),

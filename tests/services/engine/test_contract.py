@@ -1,7 +1,6 @@
 """What every engine does, through a real engine process. GROUPMESH_TEST_VLLM adds vLLM."""
 
 import asyncio
-import os
 import shutil
 from types import SimpleNamespace
 
@@ -11,9 +10,6 @@ from grpc import StatusCode
 from grpc.aio import AioRpcError
 
 from groupmesh import rpc
-from groupmesh.local.ports import Ports, is_listening
-from groupmesh.local.supervisor import Supervisor
-from groupmesh.tether import python_module
 from groupmesh.v1 import engines_pb2
 from groupmesh.v1 import types_pb2 as pb
 from groupmesh.v1.engines_pb2_grpc import EngineServiceStub
@@ -21,11 +17,10 @@ from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
 from groupmesh_trainer.episodes import Branch, Episode
 from tests.support.builders import make_config, random_groups
+from tests.support.engines import ENGINES, engine_process
 from tests.support.gradients import make_learner
 from tests.support.models import VOCABULARY, make_model, plain_log_probs, plain_model
 
-VLLM = os.environ.get("GROUPMESH_TEST_VLLM")
-ENGINES = [{"kind": "builtin"}] + ([{"kind": "vllm", "command": VLLM}] if VLLM else [])
 SAMPLING = {"temperature": 1, "top_p": 1, "max_tokens": 5}
 # Longer than a block of either prefix cache.
 LONG = list(range(10, 110))
@@ -44,16 +39,8 @@ def process(request, tmp_path_factory):
     (model / "generation_config.json").write_text(
         '{"do_sample": true, "top_k": 2, "eos_token_id": 1}'
     )
-    (folder / "config.json").write_text(make_config(model, engine=request.param).model_dump_json())
-    ports, supervisor = Ports(), Supervisor(folder)
-    address = ports.reserve()
-    arguments = f"--listen={address}", f"--config={folder / 'config.json'}"
-    supervisor.start("engine", python_module("groupmesh_services.engine", *arguments))
-    try:
-        supervisor.wait_until(lambda: is_listening(address))
+    with engine_process(folder, make_config(model, engine=request.param)) as address:
         yield SimpleNamespace(address=address, model=model)
-    finally:
-        supervisor.stop_all()
 
 
 @pytest.fixture

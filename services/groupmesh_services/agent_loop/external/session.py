@@ -75,7 +75,11 @@ class Session:
             self.ended.set_exception(error)
 
     async def _complete(self, body: bytes) -> str:
-        call, rollout = openai_shapes.read_call(openai_shapes.read_body(body)), self._config.rollout
+        given, rollout = openai_shapes.read_body(body), self._config.rollout
+        if intake := self.episode._kit.intake:
+            call = await asyncio.to_thread(openai_shapes.read_call, given, intake)
+        else:
+            call = openai_shapes.read_call(given)
         for key, value in call.sampling.items():
             if value != getattr(rollout, key, None) and self._config.external.sampling == "refuse":
                 problem = "the run sets it. Leave it out, or set external.sampling to override"

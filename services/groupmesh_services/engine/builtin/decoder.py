@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from groupmesh.models.weights import Adapter, Weights
+from groupmesh.vision.sight import position_ids
 
 # From a layer's number, queries [tokens, heads, width] and keys followed by values
 # [tokens, 2 * kv_heads, width], to the attention's output [tokens, heads * width].
@@ -19,7 +20,7 @@ class Deltas:
     """An adapter that is not merged. Its factors are fused as the projections are."""
 
     def __init__(self, adapter: Adapter) -> None:
-        self._adapter = adapter
+        self.adapter = adapter
         self._fused: dict[Any, tuple[Tensor, Tensor] | None] = {}
 
     def factors(
@@ -27,12 +28,12 @@ class Deltas:
     ) -> tuple[Tensor, Tensor] | None:
         """For the layers with these names and output widths, if it adapts any of them."""
         if widths not in self._fused:
-            given, nothing = self._adapter.factors, torch.empty(0, like.shape[1])
+            given, nothing = self.adapter.factors, torch.empty(0, like.shape[1])
             pairs = [
                 given.get(f"{name}.weight", (torch.empty(n, 0), nothing)) for name, n in widths
             ]
             down = torch.cat([right for _, right in pairs]).to(like)
-            up = torch.block_diag(*(left * self._adapter.scale for left, _ in pairs)).to(like)
+            up = torch.block_diag(*(left * self.adapter.scale for left, _ in pairs)).to(like)
             self._fused[widths] = (down, up) if len(down) else None
         return self._fused[widths]
 
@@ -97,22 +98,24 @@ class _Layer:
 
 class Decoder:
     def __init__(self, model: Any) -> None:
-        config = model.config
+        config, language = model.config.get_text_config(), model.get_decoder()
+        self._name = next(name for name, module in model.named_modules() if module is language)
         self.depth: int = config.num_hidden_layers
         self.heads: int = config.num_attention_heads
         self.kv_heads: int = config.num_key_value_heads
-        self.width: int = model.model.layers[0].self_attn.head_dim
+        self.width: int = language.layers[0].self_attn.head_dim
         self._epsilon = config.rms_norm_eps
-        self._rotary = model.model.rotary_emb
+        self._rotary = language.rotary_emb
         self._head_source: Tensor | None = None
         self._layers: list[_Layer] = []
 
     def load(self, weights: Weights) -> None:
         self._layers.clear()  # First, so that two versions are never in memory.
-        self._layers += (self._layer(weights, f"model.layers.{i}") for i in range(self.depth))
-        self.embedding = weights["model.embed_tokens.weight"]
-        self._norm = weights["model.norm.weight"]
-        head = "lm_head" if "lm_head.weight" in weights else "model.embed_tokens"
+        name = self._name
+        self._layers += (self._layer(weights, f"{name}.layers.{i}") for i in range(self.depth))
+        self.embedding = weights[f"{name}.embed_tokens.weight"]
+        self._norm = weights[f"{name}.norm.weight"]
+        head = "lm_head" if "lm_head.weight" in weights else f"{name}.embed_tokens"
         if weights[f"{head}.weight"] is not self._head_source:  # An adapter leaves it alone.
             self._head = Linear(weights, head)
             self._head_source = weights[f"{head}.weight"]
@@ -126,11 +129,9 @@ class Decoder:
     def empty_stretch(self, length: int) -> Tensor:
         return self.embedding.new_empty(self.depth, 2 * self.kv_heads, length, self.width)
 
-    def hidden(
-        self, tokens: Tensor, positions: Tensor, attend: Attention, adapted: Adapted
-    ) -> Tensor:
-        x = self.embedding[tokens]
-        cos, sin = (part[0, :, None] for part in self._rotary(x, positions[None]))
+    def hidden(self, x: Tensor, positions: Tensor, attend: Attention, adapted: Adapted) -> Tensor:
+        """From embeddings, which it overwrites, and positions of [axes, tokens]."""
+        cos, sin = (part[0, :, None] for part in self._rotary(x, position_ids(positions[:, None])))
         half = self.width // 2
         sin = torch.cat([-sin[..., :half], sin[..., half:]], -1)
         for index, layer in enumerate(self._layers):

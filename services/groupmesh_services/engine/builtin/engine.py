@@ -14,6 +14,7 @@ from groupmesh.models.loading import load_model, pick_device, pick_dtype
 from groupmesh.v1.engines_pb2 import EngineStatus
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.types_pb2 import PolicyVersion
+from groupmesh.vision.catalogue import family_of
 from groupmesh_services.engine.builtin.job import Job
 from groupmesh_services.engine.builtin.scheduler import Scheduler
 from groupmesh_services.statuses import Refusal
@@ -68,7 +69,9 @@ class BuiltInEngine(Engine):
 
     def _build(self) -> Scheduler:
         device = pick_device(self._index)
-        model = load_model(self.model, pick_dtype(self._config.dtype, device), device)
-        scheduler = Scheduler(model, self._config.engine)
+        family = family_of(self.model, self._config.vision.family)
+        dtype = pick_dtype(self._config.dtype, device)
+        model = load_model(self.model, dtype, device, sees=family is not None)
+        scheduler = Scheduler(model, self._config.engine, family)
         log.info("%s on %s in %s", type(scheduler.runner).__name__, device, model.dtype)
         return scheduler

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from groupmesh.models.weights import Weights, install
+from groupmesh.vision.sight import embed, positions
 from groupmesh_services.engine.builtin.job import Job
 
 
@@ -17,7 +18,10 @@ class _Cohort:
     """Rows that began together from one prompt. They stay the same length, so need no padding."""
 
     rows: list[int]
+    # Token ids, or with pictures their embeddings.
     tokens: Tensor
+    # [axes, tokens], for a model that has several axes.
+    positions: Tensor | None
     # None for a model that returns no cache, which then reads all of its tokens every time.
     cache: Any = None
 
@@ -29,8 +33,8 @@ class _Cohort:
 
 
 class GenericRunner:
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, axes: int = 1) -> None:
+        self._model, self._axes = model, axes
         self._cohorts: list[_Cohort] = []
         self.prefilled_tokens = 0
 
@@ -53,7 +57,7 @@ class GenericRunner:
         for row, prompt in enumerate(prompts, first):
             siblings[prompt].append(row)
         for prompt, rows in siblings.items():
-            cohort = _Cohort(rows, torch.tensor([prompt], device=self._model.device))
+            cohort = self._cohort(rows, jobs[rows[0] - first])
             logits[prompt] = self._forward(cohort)[0]
             cohort.select([0] * len(rows))
             self._cohorts.append(cohort)
@@ -63,7 +67,11 @@ class GenericRunner:
     def step(self, tokens: Sequence[int]) -> Tensor:
         logits: dict[int, Tensor] = {}
         for cohort in self._cohorts:
-            latest = cohort.tokens.new_tensor([[tokens[row]] for row in cohort.rows])
+            latest = torch.tensor([[tokens[row]] for row in cohort.rows], device=self._model.device)
+            if cohort.tokens.is_floating_point():
+                latest = self._model.get_input_embeddings()(latest)
+            if (known := cohort.positions) is not None:
+                cohort.positions = torch.cat([known, (known.max() + 1).expand(self._axes, 1)], 1)
             cohort.tokens = torch.cat([cohort.tokens, latest], 1)
             logits.update(zip(cohort.rows, self._forward(cohort), strict=True))
         return torch.stack([logits[row] for row in range(len(tokens))])
@@ -77,12 +85,25 @@ class GenericRunner:
             cohort.rows = [renumbered[cohort.rows[member]] for member in members]
         self._cohorts = [cohort for cohort in self._cohorts if cohort.rows]
 
+    def _cohort(self, rows: list[int], job: Job) -> _Cohort:
+        device, axes = self._model.device, self._axes
+        places = positions(job.prompt, job.seen, axes).to(device) if axes > 1 else None
+        if not job.seen:
+            return _Cohort(rows, torch.tensor([job.prompt], device=device), places)
+        embedded = embed(self._model.get_input_embeddings(), job.prompt, job.seen, device)
+        return _Cohort(rows, embedded[None], places)
+
     def _forward(self, cohort: _Cohort) -> Tensor:
-        if cohort.cache is None:
-            output = self._model(input_ids=cohort.tokens, use_cache=True)
-        else:
-            latest = cohort.tokens[:, -1:]
-            output = self._model(input_ids=latest, use_cache=True, cache=cohort.cache)
+        new = slice(None) if cohort.cache is None else slice(-1, None)
+        name = "inputs_embeds" if cohort.tokens.is_floating_point() else "input_ids"
+        given = {name: cohort.tokens[:, new]}
+        if cohort.cache is not None:
+            given["cache"] = cohort.cache
+        if cohort.positions is not None:
+            given["position_ids"] = cohort.positions[:, None, new].expand(
+                -1, len(cohort.tokens), -1
+            )
+        output = self._model(**given, use_cache=True)
         cache = getattr(output, "cache", None)
         cohort.cache = cache if hasattr(cache, "reorder_cache") else None
         logits: Tensor = output.logits[:, -1].clone()

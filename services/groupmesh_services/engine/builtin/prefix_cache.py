@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from torch import Tensor
 
 BLOCK = 16
-_Key = tuple[Hashable, tuple[int, ...]]
+_Key = tuple[Hashable, tuple[Hashable, ...]]
 
 
 class PrefixCache:
@@ -20,11 +20,13 @@ class PrefixCache:
         self._numbers = itertools.count()
         self.bytes = 0
 
-    def find(self, scope: Hashable, tokens: Sequence[int]) -> list[Tensor]:
+    def find(self, scope: Hashable, tokens: Sequence[Hashable]) -> list[Tensor]:
         """The blocks with which `tokens` start."""
         return self._walk(scope, tokens, None)
 
-    def store(self, scope: Hashable, tokens: Sequence[int], read: Callable[[int], Tensor]) -> None:
+    def store(
+        self, scope: Hashable, tokens: Sequence[Hashable], read: Callable[[int], Tensor]
+    ) -> None:
         """`read` gives a copy of the block at a position."""
         if self._budget:
             self._walk(scope, tokens, read)
@@ -36,7 +38,7 @@ class PrefixCache:
         self.bytes = 0
 
     def _walk(
-        self, parent: Hashable, tokens: Sequence[int], read: Callable[[int], Tensor] | None
+        self, parent: Hashable, tokens: Sequence[Hashable], read: Callable[[int], Tensor] | None
     ) -> list[Tensor]:
         path: list[_Key] = []
         blocks: list[Tensor] = []

@@ -3,9 +3,8 @@
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection
-from typing import Any
 
-from groupmesh.models.weights import Adapter, BaseWeights
+from groupmesh.models.weights import Adapter, BaseWeights, Weights
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA, PolicyVersion
 from groupmesh_services.engine.builtin.job import Job
 from groupmesh_services.engine.builtin.runner import Runner
@@ -20,9 +19,10 @@ _REMEMBERED = 16
 
 class Residency:
     def __init__(
-        self, model: Any, runner: Runner, clock: Callable[[], float] = time.monotonic
+        self, base: BaseWeights, runner: Runner, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._base, self._runner, self._clock = BaseWeights(model), runner, clock
+        self._base, self._runner, self._clock = base, runner, clock
+        self._merged_tower: Weights = {}
         self._tuned = runner if isinstance(runner, TunedRunner) else None
         self._merged: Key | None = None
         self._merged_adapter: Adapter | None = None
@@ -58,9 +58,26 @@ class Residency:
         if len(self._asked) > _REMEMBERED:
             self._asked.popitem(last=False)
 
+    def trains_tower(self, key: Key) -> bool:
+        """Of weights that have been prepared, as is the next."""
+        if key == self._merged:
+            return bool(self._merged_tower)
+        return not self._unmerged(key).factors.keys().isdisjoint(self._base.tower)
+
+    def tower_of(self, key: Key) -> Weights:
+        """Where the vision tower differs from the base model's."""
+        if key == self._merged:
+            return self._merged_tower
+        return self._base.changed_tower(self._base.merged(self._unmerged(key)))
+
+    def _unmerged(self, key: Key) -> Adapter:
+        assert self._tuned
+        return self._tuned.adapters[key].adapter
+
     def release(self) -> None:
         """The next request loads its weights again."""
         self._merged = self._merged_adapter = None
+        self._merged_tower = {}
         self._asked.clear()
         if self._tuned:
             self._tuned.unload()
@@ -78,6 +95,7 @@ class Residency:
         if self._tuned:
             self._tuned.adapters.clear()
         self._runner.load(weights)
+        self._merged_tower = self._base.changed_tower(weights)
         self._merged, self._merged_adapter = job.weights, adapter
         self._holds_full_weights = bool(policy.uri) and not is_adapter(policy)
 
@@ -94,4 +112,4 @@ class Residency:
             if self._merged and self._merged_adapter:
                 self._tuned.attach(self._merged, self._merged_adapter)
             self._runner.load(self._base.under(PolicyVersion()))
-            self._merged, self._merged_adapter = _BASE, None
+            self._merged, self._merged_adapter, self._merged_tower = _BASE, None, {}

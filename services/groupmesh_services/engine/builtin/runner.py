@@ -8,8 +8,6 @@ from torch import Tensor
 from groupmesh.models.weights import Weights
 from groupmesh_services.engine.builtin.job import Job
 
-TokenIds = tuple[int, ...]
-
 
 class Runner(Protocol):
     """Holds a batch of rows. Logits are [rows, vocabulary], for each row's next token."""

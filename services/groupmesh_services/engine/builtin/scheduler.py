@@ -16,9 +16,14 @@ from groupmesh.config.engine import Engine as Settings
 from groupmesh.errors import describe
 from groupmesh.hardware import return_freed_memory
 from groupmesh.models.loading import is_plain_decoder
+from groupmesh.models.weights import BaseWeights
 from groupmesh.v1.engines_pb2 import EngineStatus
+from groupmesh.vision.catalogue import TEXT_ONLY
+from groupmesh.vision.family import Family
+from groupmesh.vision.sight import tower_parameters
 from groupmesh_services.engine.builtin.generic import GenericRunner
 from groupmesh_services.engine.builtin.job import Job
+from groupmesh_services.engine.builtin.pictures import Pictures
 from groupmesh_services.engine.builtin.residency import Residency
 from groupmesh_services.engine.builtin.runner import Runner
 from groupmesh_services.engine.builtin.sampler import sample
@@ -33,13 +38,16 @@ _PREFILL_TOKENS = 2048
 class Scheduler:
     """Takes requests in order. Any thread may call `submit`, `call`, `status` and `stop`."""
 
-    def __init__(self, model: Any, settings: Settings) -> None:
+    def __init__(self, model: Any, settings: Settings, family: Family | None = None) -> None:
+        axes = family.axes if family else 1
         self.runner: Runner = (
-            TunedRunner(model, settings.prefix_cache_mb * 2**20)
+            TunedRunner(model, settings.prefix_cache_mb * 2**20, axes)
             if is_plain_decoder(model.config)
-            else GenericRunner(model)
+            else GenericRunner(model, axes)
         )
-        self.residency = Residency(model, self.runner)
+        base = BaseWeights(model, set(tower_parameters(model)) if family else ())
+        self.residency = Residency(base, self.runner)
+        self.pictures = Pictures(model, family, self.residency) if family else None
         self._max_requests = settings.max_requests
         token_bytes = _cached_values(model.config.get_text_config()) * model.dtype.itemsize
         self._max_cache_tokens = max(settings.cache_mb * 2**20 // token_bytes, 1)
@@ -79,6 +87,8 @@ class Scheduler:
     def release_memory(self) -> None:
         self.runner.clear()
         self.residency.release()
+        if self.pictures:
+            self.pictures.tower.forget()
         torch.cuda.empty_cache()
         return_freed_memory()
 
@@ -108,6 +118,8 @@ class Scheduler:
             self._running = []
             self.runner.clear()
             return
+        for job in joining:
+            job.seen = {}
         for job, token, logprob in zip(self._running, tokens, logprobs, strict=True):
             if math.isfinite(logprob):
                 job.accept(token, logprob)
@@ -141,7 +153,7 @@ class Scheduler:
                     break
                 prefills[job.scope, job.prompt] = cost
             self._waiting.popleft()
-            if self._load(job, batch):
+            if self._load(job, batch) and self._look(job):
                 joining.append(job)
             self._receive(wait=False)  # The rest of a step arrives while its weights load.
         return joining
@@ -166,6 +178,19 @@ class Scheduler:
             job.fail(Refusal(code, f"cannot load the weights: {describe(error)}"))
             return False
         return True
+
+    def _look(self, job: Job) -> bool:
+        if not job.pictures:
+            return True
+        try:
+            if not self.pictures:
+                raise ValueError(TEXT_ONLY)
+            job.seen = self.pictures.of(job)
+        except Exception as error:
+            is_bad = isinstance(error, ValueError)
+            code = grpc.StatusCode.INVALID_ARGUMENT if is_bad else grpc.StatusCode.INTERNAL
+            job.fail(Refusal(code, f"media: {error if is_bad else describe(error)}"))
+        return not job.done
 
     def _drop_finished(self) -> None:
         """The last rows fill the gaps, so that few move in the cache."""

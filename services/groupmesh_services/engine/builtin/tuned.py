@@ -6,7 +6,7 @@ On a GPU, where the kernel that joins the two is another, stems are empty.
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,21 +14,23 @@ import torch
 from torch import Tensor
 
 from groupmesh.models.weights import Adapter, Weights
+from groupmesh.vision.patches import Picture, Token
+from groupmesh.vision.sight import Encoded, Seen, embed, positions
 from groupmesh_services.engine.builtin import attention
 from groupmesh_services.engine.builtin.decoder import Adapted, Decoder, Deltas
 from groupmesh_services.engine.builtin.job import Job
 from groupmesh_services.engine.builtin.prefix_cache import BLOCK, PrefixCache
-from groupmesh_services.engine.builtin.runner import TokenIds
 from groupmesh_services.engine.builtin.slots import Slots
 
 _REMEMBERED_STEMS = 256
 # New prompts that start alike for this long are computed one after another, through the cache.
 _WORTH_WAITING = 64
+_SeenByScope = Mapping[Hashable, Seen]
 
 
 class _Context(NamedTuple):
     scope: tuple[str, str, str]
-    tokens: TokenIds
+    tokens: tuple[Token, ...]
 
 
 @dataclass
@@ -37,11 +39,14 @@ class _Row:
     stem: _Context
     # The state after the prompt, from which a sibling that arrives later takes its first token.
     prompt_hidden: Tensor
+    # Of the first sampled token. Pictures may take fewer positions than tokens.
+    position: int
     sampled: list[int]
 
 
 class TunedRunner:
-    def __init__(self, model: Any, prefix_cache_bytes: int) -> None:
+    def __init__(self, model: Any, prefix_cache_bytes: int, axes: int = 1) -> None:
+        self._axes = axes
         self._decoder = Decoder(model)
         self._shares_stems = model.device.type == "cpu"
         self._prefixes = PrefixCache(prefix_cache_bytes)
@@ -79,6 +84,9 @@ class TunedRunner:
 
     def add(self, jobs: Sequence[Job]) -> Tensor:
         prompts = [_Context(job.scope, job.prompt) for job in jobs]
+        seen: dict[Hashable, dict[Picture, Encoded]] = {job.scope: {} for job in jobs}
+        for job in jobs:
+            seen[job.scope] |= job.seen
         stem_of = {row.prompt: row.stem for row in self._rows}
         ends = {row.prompt: row.prompt_hidden for row in self._rows}
         tails = {
@@ -86,12 +94,13 @@ class TunedRunner:
         }
         new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in stem_of]
         stem_of |= {prompt: self._stem_for(prompt) for prompt in new}
-        computed = self._add_stems([stem_of[prompt] for prompt in new])
+        computed = self._add_stems([stem_of[prompt] for prompt in new], seen)
         slot_of = {stem: slot for slot, stem in enumerate(self._stem_ends)}
 
         longer = [prompt for prompt in new if prompt != stem_of[prompt]]
         starts = [self._stems[slot_of[stem_of[p]]] if stem_of[p].tokens else None for p in longer]
-        for prompt, (tail, end, count) in zip(longer, self._compute(longer, starts), strict=True):
+        results = self._compute(longer, starts, seen)
+        for prompt, (tail, end, count) in zip(longer, results, strict=True):
             tails[prompt], ends[prompt], computed[prompt] = tail, end, count
         for job, prompt in zip(jobs, prompts, strict=True):
             stem = stem_of[prompt]
@@ -101,7 +110,8 @@ class TunedRunner:
                     self._stem_ends[stem],
                 )
             job.cached_tokens = len(job.prompt) - computed.pop(prompt, 0) - computed.pop(stem, 0)
-            self._rows.append(_Row(prompt, stem, ends[prompt], []))
+            position = int(positions(job.prompt, job.seen, self._axes).max()) + 1
+            self._rows.append(_Row(prompt, stem, ends[prompt], position, []))
         self._tails.extend([tails[prompt] for prompt in prompts])
         return self._decoder.logits(torch.stack([ends[prompt] for prompt in prompts]))
 
@@ -110,10 +120,11 @@ class TunedRunner:
         tails.reserve(len(rows), max(tails.lengths) + 1, tails[0])
         slot_of = {stem: slot for slot, stem in enumerate(self._stem_ends)}
         stem_of = [slot_of[row.stem] for row in rows] if slot_of else []
-        positions = self._tensor([len(row.prompt.tokens) + len(row.sampled) for row in rows])
+        places = self._tensor([row.position + len(row.sampled) for row in rows])
         attend = attention.for_step(tails, self._stems, stem_of)
         adapted = self._adapted([row.prompt for row in rows], [1] * len(rows))
-        hidden = self._decoder.hidden(self._tensor(tokens), positions, attend, adapted)
+        embedded = self._decoder.embedding[self._tensor(tokens)]
+        hidden = self._decoder.hidden(embedded, places.expand(self._axes, -1), attend, adapted)
         for index, (row, token) in enumerate(zip(rows, tokens, strict=True)):
             row.sampled.append(token)
             tails.lengths[index] += 1
@@ -160,7 +171,7 @@ class TunedRunner:
             self._recent_stems.popitem(last=False)
         return stem
 
-    def _add_stems(self, stems: Sequence[_Context]) -> dict[_Context, int]:
+    def _add_stems(self, stems: Sequence[_Context], seen: _SeenByScope) -> dict[_Context, int]:
         """Returns how many tokens each took to compute."""
         waiting = [
             stem for stem in dict.fromkeys(stems) if stem.tokens and stem not in self._stem_ends
@@ -171,7 +182,7 @@ class TunedRunner:
             for stem in waiting:
                 cached = BLOCK * len(self._prefixes.find(stem.scope, stem.tokens[:-1]))
                 wave.setdefault((stem.scope, stem.tokens[: cached + _WORTH_WAITING]), stem)
-            results = self._compute(list(wave.values()), [None] * len(wave))
+            results = self._compute(list(wave.values()), [None] * len(wave), seen)
             self._stems.extend([stretch for stretch, _, _ in results])
             for stem, (_, end, counts[stem]) in zip(wave.values(), results, strict=True):
                 self._stem_ends[stem] = end
@@ -179,7 +190,7 @@ class TunedRunner:
         return counts
 
     def _compute(
-        self, contexts: Sequence[_Context], starts: Sequence[Tensor | None]
+        self, contexts: Sequence[_Context], starts: Sequence[Tensor | None], seen: _SeenByScope
     ) -> list[tuple[Tensor, Tensor, int]]:
         """For each, in one pass: its keys and values after the start that is given, its last
         hidden state, and how many tokens were not cached."""
@@ -196,11 +207,15 @@ class TunedRunner:
         lengths = list(map(len, spans))
         self.prefilled_tokens += sum(lengths)
         fresh = [self._decoder.empty_stretch(length) for length in lengths]
+        table, embedded, places = self._decoder.embedding, [], []
+        for (scope, tokens), span in zip(contexts, spans, strict=True):
+            embedded.append(
+                embed(table.__getitem__, tokens[span.start :], seen[scope], table.device)
+            )
+            places.append(positions(tokens, seen[scope], self._axes)[:, span.start :])
         hidden = self._decoder.hidden(
-            self._tensor(
-                [t for c, s in zip(contexts, spans, strict=True) for t in c.tokens[s.start :]]
-            ),
-            self._tensor([position for span in spans for position in span]),
+            torch.cat(embedded),
+            torch.cat(places, 1).to(table.device),
             attention.for_prefill(pasts, fresh),
             self._adapted(contexts, lengths),
         )[[end - 1 for end in itertools.accumulate(lengths)]]

@@ -1,15 +1,22 @@
 import { el, number } from "./dom.js";
 
-function sequence([prompt, ...rest]) {
-  const stretch = ({ text, trained, tokens }) =>
-    el("span", { class: trained ? "trained" : "masked", title: `${tokens} tokens` }, text);
+export function pictures(digests, thumbnails) {
+  const one = (digest) => thumbnails[digest]?.map((src) => el("img", { src, alt: `Picture ${digest.slice(0, 8)}` }));
+  return digests.length > 0 && el("span", { class: "pictures" }, digests.map((digest) => one(digest) ?? "The picture is not kept."));
+}
+
+function sequence([prompt, ...rest], thumbnails) {
+  const stretch = ({ text, trained, tokens, media }) => [
+    el("span", { class: trained ? "trained" : "masked", title: `${tokens} tokens` }, text),
+    pictures(media, thumbnails),
+  ];
   return [
     el("details", {}, el("summary", {}, `${prompt.tokens} tokens of prompt`), el("pre", {}, stretch(prompt))),
     el("pre", {}, rest.map(stretch)),
   ];
 }
 
-export function episodeCards(episodes) {
+export function episodeCards(episodes, thumbnails) {
   const rewards = episodes.map((episode) => episode.reward).filter((reward) => reward !== null);
   const mean = rewards.reduce((sum, reward) => sum + reward, 0) / rewards.length;
   return episodes.map(({ reward, error, components, stop_reason, sampled_tokens, turns, sequences, events, response }) => {
@@ -27,7 +34,7 @@ export function episodeCards(episodes) {
       ),
       error && el("p", { class: "bad" }, error),
       parts.length > 1 && el("p", {}, parts.map(([name, value]) => el("span", { class: "chip" }, `${name} ${number(value)}`))),
-      sequences.length ? sequences.map(sequence) : el("pre", {}, response),
+      sequences.length ? sequences.map((segments) => sequence(segments, thumbnails)) : el("pre", {}, response),
       events.map(({ kind, text }) => el("p", { class: `event ${kind}` }, text)),
     );
   });

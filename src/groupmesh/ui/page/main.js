@@ -1,6 +1,6 @@
 import { chart, stageBar } from "./charts.js";
 import { $, el, put } from "./dom.js";
-import { episodeCards } from "./episodes.js";
+import { episodeCards, pictures } from "./episodes.js";
 
 const CURVES = {
   reward_mean: "Reward",
@@ -71,14 +71,14 @@ function drawLive({ queues, engines = [] }) {
     engines.map((e) => row(`Engine ${e.address}`, `${e.state} · ${e.requests} requests · cache ${Math.round(100 * e.cache_use)}%`)));
 }
 
-function drawGroup({ slots, slot, prompt, ground_truth, trace_id, episodes }) {
+function drawGroup({ slots, slot, prompt, ground_truth, trace_id, episodes, media, thumbnails }) {
   put("slot", slots.map(([number, text]) => el("option", { value: number }, `${number}: ${text}`)));
   $("slot").value = slot;
   const truth = typeof ground_truth === "string" ? ground_truth : JSON.stringify(ground_truth);
   put("task", episodes.length
-    ? [el("pre", {}, prompt), el("p", { class: "quiet" }, ground_truth !== null && `Reference answer: ${truth}`, trace_id && ` · trace ${trace_id}`)]
+    ? [pictures(media, thumbnails), el("pre", {}, prompt), el("p", { class: "quiet" }, ground_truth !== null && `Reference answer: ${truth}`, trace_id && ` · trace ${trace_id}`)]
     : el("p", { class: "quiet" }, "No episodes of this step are kept."));
-  put("episodes", episodeCards(episodes));
+  put("episodes", episodeCards(episodes, thumbnails));
 }
 
 let latest = 0;

@@ -5,44 +5,14 @@ import grpc
 import pytest
 import torch
 
-from groupmesh.config.engine import Engine as EngineSettings
-from groupmesh.models.loading import load_model
 from groupmesh.runs.policies import policy_folder
 from groupmesh.v1 import types_pb2 as pb
-from groupmesh.v1.generation_pb2 import GenerateRequest
-from groupmesh_services.engine.builtin.job import Job
-from groupmesh_services.engine.builtin.scheduler import Scheduler
 from groupmesh_services.engine.builtin.tuned import TunedRunner
 from groupmesh_trainer.episodes import Branch, Episode
 from tests.support.builders import random_groups
-from tests.support.gradients import CPU, make_learner
+from tests.support.gradients import make_learner
 from tests.support.models import ARCHITECTURES, TUNED, plain_log_probs, plain_model
-
-
-class Driver:
-    """Steps an engine's scheduler from the test's own thread."""
-
-    def __init__(self, folder, dtype=torch.float32, **settings):
-        self.scheduler = Scheduler(load_model(folder, dtype, CPU), EngineSettings(**settings))
-        self.jobs = []
-
-    def submit(self, prompt, tokens, seed=0, temperature=1.0, top_p=1.0, **fields):
-        sampling = pb.Sampling(temperature=temperature, top_p=top_p, max_tokens=tokens)
-        request = GenerateRequest(token_ids=prompt, sampling=sampling, seed=seed, **fields)
-        results = []
-        self.jobs.append(Job(request, results.append))
-        self.scheduler.submit(self.jobs[-1])
-        return results
-
-    def advance(self, steps=None):
-        while steps != 0 and not all(job.done for job in self.jobs):
-            self.scheduler.advance()
-            steps = steps and steps - 1
-
-    def sample(self, *arguments, **options):
-        results = self.submit(*arguments, **options)
-        self.advance()
-        return results[0]
+from tests.support.schedulers import Driver
 
 
 def gap(learner, prompt, result):

@@ -1,0 +1,40 @@
+"""Encodes a request's images and videos, under the weights that it asks for."""
+
+from functools import partial
+from typing import Any
+
+from groupmesh.media.store import MediaStore
+from groupmesh.runs.storage import path_of
+from groupmesh.vision.family import Family
+from groupmesh.vision.patches import Picture
+from groupmesh.vision.sight import Encoded, Seen, Tower, tower_parameters
+from groupmesh_services.engine.builtin.job import Job
+from groupmesh_services.engine.builtin.residency import Residency
+
+
+class Pictures:
+    """What a frozen tower has encoded serves every version of the weights."""
+
+    def __init__(self, model: Any, family: Family, residency: Residency) -> None:
+        self.tower, self._residency = Tower(model, family), residency
+        self._parameters = tower_parameters(model)
+
+    def of(self, job: Job) -> Seen:
+        version = job.weights if self._residency.trains_tower(job.weights) else None
+        return {
+            picture: self.tower.kept(
+                (job.media_uri, version, picture), partial(self._encode, job, picture)
+            )
+            for picture in job.pictures
+        }
+
+    def _encode(self, job: Job, picture: Picture) -> Encoded:
+        trained = self._residency.tower_of(job.weights)
+        before = {name: self._parameters[name].data for name in trained}
+        try:
+            for name, tensor in trained.items():
+                self._parameters[name].data = tensor
+            return self.tower.encode(picture, MediaStore(path_of(job.media_uri)))
+        finally:
+            for name, tensor in before.items():
+                self._parameters[name].data = tensor

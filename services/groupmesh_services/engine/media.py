@@ -1,0 +1,26 @@
+"""Whether a request's images and videos are well described, and are its team's to read."""
+
+from pathlib import Path
+
+import grpc
+
+from groupmesh.media.store import MediaStore
+from groupmesh.runs.storage import path_of
+from groupmesh.v1.generation_pb2 import GenerateRequest
+from groupmesh.vision.patches import places_of
+from groupmesh_services.statuses import Refusal, require
+
+
+def check_media(request: GenerateRequest, storage: Path | None) -> None:
+    uri = request.media_uri
+    require(uri.startswith("file://"), "media_uri must be a file:// URI")
+    require(all(item.max_pixels >= 0 for item in request.media), "max_pixels cannot be negative")
+    try:
+        places_of(request.token_ids, request.media)
+        files = [MediaStore(path_of(uri)).path(item.digest).resolve() for item in request.media]
+    except ValueError as error:
+        raise Refusal(grpc.StatusCode.INVALID_ARGUMENT, f"media: {error}") from None
+    if request.team and not (
+        storage and all(file.is_relative_to(storage / request.team) for file in files)
+    ):
+        raise Refusal(grpc.StatusCode.PERMISSION_DENIED, "those media are not the team's")

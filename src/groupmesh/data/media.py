@@ -1,0 +1,86 @@
+"""Puts a row's images and videos into its messages, as marks."""
+
+import json
+import re
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from groupmesh.config.vision import Vision
+from groupmesh.media.intake import KINDS, Intake, kind_of, source_of
+from groupmesh.media.marks import Mark, as_text
+from groupmesh.media.sources import Folder, no_files
+from groupmesh.media.store import MediaStore
+
+MEDIA_KEYS = ("image", "images", "video", "videos")
+_PLACEHOLDER = re.compile(r"<(image|video)>")
+#: Stores a source of a kind.
+AddMedia = Callable[[str, Any], Mark]
+
+
+def storing(folder: Path, settings: Vision) -> Callable[[Path | None], AddMedia]:
+    """For `read_rows`, into this folder."""
+    store = MediaStore(folder)
+    return lambda beside: Intake(store, settings, Folder(beside).read if beside else no_files).add
+
+
+class RowMedia:
+    """A column's entries go, in order, to `<image>` or `<video>` and to parts with no source."""
+
+    def __init__(self, named: dict[str, Any], add: AddMedia) -> None:
+        self._add = add
+        self._waiting: dict[str, deque[Mark]] = {}
+        self._places = dict.fromkeys(KINDS, 0)
+        #: The columns as scorers get them.
+        self.columns: dict[str, list[str]] = {}
+        for key in (key for key in MEDIA_KEYS if key in named):
+            kind = key.removesuffix("s")
+            marks = [add(kind, source) for source in _entries(key, named[key])]
+            self._waiting.setdefault(kind, deque()).extend(marks)
+            self.columns[key] = list(map(str, marks))
+        self._given = {kind: len(marks) for kind, marks in self._waiting.items()}
+
+    def in_text(self, text: str) -> str:
+        """Without such a column, a placeholder is only text."""
+        if "<" not in text:
+            return text
+        return _PLACEHOLDER.sub(
+            lambda found: self._next(found[1]) if found[1] in self._waiting else found[0],
+            as_text(text),
+        )
+
+    def in_part(self, part: Any) -> str:
+        if (kind := kind_of(part)) is None:
+            raise ValueError(f"a part must be text, an image or a video, not {part!r:.80}")
+        return self._next(kind) if source_of(kind, part) is None else str(self._add(kind, part))
+
+    def finish(self, messages: list[dict[str, Any]]) -> None:
+        """With no placeholder at all, as in TRL's datasets, they open the first user message."""
+        if not self._given and not any(self._places.values()):
+            return
+        opening = ""
+        for kind, places in self._places.items():
+            given = self._given.get(kind, 0)
+            if places and places != given:
+                raise ValueError(f"the prompt has {places} <{kind}>, and the row {given} {kind}(s)")
+            opening += "".join(map(str, self._waiting.get(kind, ())))
+        if opening:
+            if not (first := next((m for m in messages if m["role"] == "user"), None)):
+                raise ValueError("the prompt has no user message to hold its images or videos")
+            first["content"] = opening + first["content"]
+
+    def _next(self, kind: str) -> str:
+        self._places[kind] += 1
+        return str(waiting.popleft()) if (waiting := self._waiting.get(kind)) else ""
+
+
+def _entries(key: str, value: Any) -> list[Any]:
+    if isinstance(value, str) and value.lstrip().startswith("["):  # A list in a table's cell.
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise ValueError(f"column {key!r} starts like a JSON list, and is not one") from None
+    if isinstance(value, list):
+        return [value] if key == "video" and value else value  # One video, as its frames.
+    return [] if value == "" or value != value else [value]

@@ -1,0 +1,1 @@
+"""Images and video, whatever the model: reading them, storing them, and naming them in text."""

@@ -1,0 +1,49 @@
+"""A mark stands for a stored image or video in a message's text: <image:DIGEST>, <video:DIGEST>.
+
+Because it is text, it stays in its place through whatever an agent does with its messages.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+DIGEST = re.compile(r"[0-9a-f]{64}")
+_MARK = re.compile(rf"<(image|video):({DIGEST.pattern})>")
+
+
+class Mark(NamedTuple):
+    kind: str
+    digest: str
+
+    def __str__(self) -> str:
+        return f"<{self.kind}:{self.digest}>"
+
+
+def marks_in(text: str) -> list[Mark]:
+    return [Mark(*found) for found in _MARK.findall(text)]
+
+
+def marks_of(messages: list[dict[str, Any]]) -> list[Mark]:
+    return [mark for message in messages for mark in marks_in(message["content"] or "")]
+
+
+def pieces(text: str) -> Iterator[str | Mark]:
+    """The marks, and the text between them."""
+    end = 0
+    for found in _MARK.finditer(text):
+        if found.start() > end:
+            yield text[end : found.start()]
+        yield Mark(*found.groups())
+        end = found.end()
+    if end < len(text):
+        yield text[end:]
+
+
+def as_text(text: str) -> str:
+    """A zero-width space breaks whatever only looks like a mark."""
+    return _MARK.sub("<\u200b\\1:\\2>", text)
+
+
+def shortened(text: str) -> str:
+    """For people and for judges, to whom a digest says nothing."""
+    return _MARK.sub(r"<\1>", text)

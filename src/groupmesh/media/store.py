@@ -1,0 +1,145 @@
+"""A folder in which each image and video is stored once, named by its digest.
+
+An image is kept as it came. A video is kept as one PNG of its sampled frames, from top to bottom,
+so that every reader sees the same frames and none has to decode video.
+"""
+
+import hashlib
+import io
+import json
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from groupmesh.config.vision import Vision
+from groupmesh.media import decoding
+from groupmesh.media.marks import DIGEST, Mark
+from groupmesh.runs.storage import commit
+
+_FRAME_PIXELS = 2**19
+_TURNED = (5, 6, 7, 8)  # EXIF orientations that swap the sides.
+_ORIENTATION = 0x0112
+
+
+@dataclass(frozen=True)
+class Shape:
+    width: int
+    height: int
+    frames: int = 1
+    #: Of the frames that were kept. None for an image.
+    fps: float | None = None
+
+
+class MediaStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def add_image(self, image: Any) -> Mark:
+        """From a file's bytes, or a Pillow image."""
+
+        def checked() -> bytes:
+            if not isinstance(image, bytes):
+                return as_png(decoding.as_shown(image))
+            decoding.as_shown(decoding.open_image(io.BytesIO(image)))
+            return image
+
+        return self._add(Mark("image", _digest(image)), checked)
+
+    def add_video(self, video: bytes | Sequence[Any], settings: Vision) -> Mark:
+        """From a file's bytes, or from images that are `video_fps` apart."""
+        fps, most = settings.video_fps, settings.video_frames
+        pixels = min(settings.max_pixels or _FRAME_PIXELS, decoding.MAX_PIXELS // most)
+        sources = [video] if isinstance(video, bytes) else video
+
+        def sampled() -> bytes:
+            if isinstance(video, bytes):
+                return _strip(*decoding.video_frames(video, fps, most, pixels))
+            count = min(len(video), most)
+            chosen = (video[len(video) * index // count] for index in range(count))
+            opened = (
+                decoding.open_image(io.BytesIO(f)) if isinstance(f, bytes) else f for f in chosen
+            )
+            frames = [decoding.within(decoding.as_shown(frame), pixels) for frame in opened]
+            return _strip(frames, fps * count / len(video))
+
+        described = json.dumps(
+            [*map(_digest, sources), isinstance(video, bytes), fps, most, pixels]
+        )
+        return self._add(Mark("video", _digest(described.encode())), sampled)
+
+    def shape(self, mark: Mark) -> Shape:
+        with self._open(mark) as image:
+            return _shape(mark, image)
+
+    def frames(self, mark: Mark) -> tuple[list[Any], Shape]:
+        """RGB images. An image is one frame."""
+        with self._open(mark) as image:
+            shape, whole = _shape(mark, image), decoding.as_shown(image)
+        tops = range(0, shape.height * shape.frames, shape.height)
+        return [whole.crop((0, top, shape.width, top + shape.height)) for top in tops], shape
+
+    def path(self, digest: str) -> Path:
+        if not DIGEST.fullmatch(digest):
+            raise ValueError(f"{digest!r:.80} is not a digest")
+        return self.folder / digest
+
+    def take_from(self, other: "MediaStore") -> None:
+        for file in other.folder.iterdir() if other.folder.is_dir() else ():
+            if not (path := self.folder / file.name).exists():
+                self._write(path, file.read_bytes())
+                file.unlink()
+
+    def _open(self, mark: Mark) -> Any:
+        try:
+            return decoding.open_image(self.path(mark.digest))
+        except FileNotFoundError:
+            raise ValueError(f"no {mark.kind} is stored as {mark.digest}") from None
+
+    def _add(self, mark: Mark, content: Callable[[], bytes]) -> Mark:
+        if not (path := self.path(mark.digest)).exists():
+            self._write(path, content())
+        return mark
+
+    def _write(self, path: Path, content: bytes) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        draft = self.folder / f".{secrets.token_hex(8)}"
+        draft.write_bytes(content)
+        commit(draft, path)
+
+
+def as_png(image: Any, **options: Any) -> bytes:
+    image.save(file := io.BytesIO(), "PNG", compress_level=3, **options)
+    return file.getvalue()
+
+
+def _digest(source: Any) -> str:
+    """A Pillow image goes by its pixels, because encoders change."""
+    if not isinstance(source, bytes):
+        decoding.check_size(*source.size)
+        shown = decoding.as_shown(source)
+        source = repr(shown.size).encode() + shown.tobytes()
+    return hashlib.sha256(source).hexdigest()
+
+
+def _strip(frames: Sequence[Any], fps: float) -> bytes:
+    width, height = frames[0].size
+    strip = decoding.library("PIL.Image").new("RGB", (width, height * len(frames)))
+    for index, frame in enumerate(frames):
+        strip.paste(frame.resize((width, height)), (0, index * height))
+    note = decoding.library("PIL.PngImagePlugin").PngInfo()
+    note.add_text("frames", str(len(frames)))
+    note.add_text("fps", repr(fps))
+    return as_png(strip, pnginfo=note)
+
+
+def _shape(mark: Mark, image: Any) -> Shape:
+    width, height = image.size
+    if mark.kind == "image":
+        is_turned = image.format != "TIFF" and image.getexif().get(_ORIENTATION) in _TURNED
+        return Shape(height, width) if is_turned else Shape(width, height)
+    frames, fps = int(image.info.get("frames", 0)), float(image.info.get("fps", 0))
+    if not 0 < frames <= height or not fps > 0:
+        raise ValueError(f"{mark.digest} is not a video")
+    return Shape(width, height // frames, frames, fps)

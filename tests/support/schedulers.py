@@ -1,0 +1,38 @@
+"""The built-in engine without its thread."""
+
+import torch
+
+from groupmesh.config.engine import Engine as EngineSettings
+from groupmesh.models.loading import load_model
+from groupmesh.v1 import types_pb2 as pb
+from groupmesh.v1.generation_pb2 import GenerateRequest
+from groupmesh_services.engine.builtin.job import Job
+from groupmesh_services.engine.builtin.scheduler import Scheduler
+from tests.support.gradients import CPU
+
+
+class Driver:
+    """Steps an engine's scheduler from the test's own thread."""
+
+    def __init__(self, folder, dtype=torch.float32, sees=None, **settings):
+        model = load_model(folder, dtype, CPU, sees=bool(sees))
+        self.scheduler = Scheduler(model, EngineSettings(**settings), sees)
+        self.jobs = []
+
+    def submit(self, prompt, tokens, seed=0, temperature=1.0, top_p=1.0, **fields):
+        sampling = pb.Sampling(temperature=temperature, top_p=top_p, max_tokens=tokens)
+        request = GenerateRequest(token_ids=prompt, sampling=sampling, seed=seed, **fields)
+        results = []
+        self.jobs.append(Job(request, results.append))
+        self.scheduler.submit(self.jobs[-1])
+        return results
+
+    def advance(self, steps=None):
+        while steps != 0 and not all(job.done for job in self.jobs):
+            self.scheduler.advance()
+            steps = steps and steps - 1
+
+    def sample(self, *arguments, **options):
+        results = self.submit(*arguments, **options)
+        self.advance()
+        return results[0]

@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Further arguments for the benchmarks that train, such as DATA="--data folder".
 DATA ?=
 
-.PHONY: demo test lint proto check-proto promises docs bench bench-learning check-install \
+.PHONY: demo test lint proto check-proto promises docs bench bench-learning check-docs check-journeys \
   check-vllm check-plan-execute chaos check-clients check-deploy check-doctor check-ui
 
 demo: .venv/.base
@@ -53,8 +53,11 @@ bench: .venv/.bench
 bench-learning: .venv/.base
 	$(BIN)/python -m benchmarks.learning $(DATA)
 
-check-install:
-	PYTHON=$(PYTHON) scripts/check-install
+check-docs: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 -m long tests/docs
+
+check-journeys: .venv/.dev
+	$(BIN)/pytest --verbose -m long tests/journeys
 
 check-vllm: .venv/.dev .venv-vllm/.installed
 	GROUPMESH_TEST_VLLM=$(CURDIR)/.venv-vllm/bin/vllm $(BIN)/pytest tests/services/engine

@@ -3,16 +3,16 @@
 import asyncio
 import json
 import os
-import re
 import subprocess
 import sys
 
 import pytest
 
 from groupmesh.local.ports import Ports
-from tests.support.builders import ROOT, write_lines
+from tests.support.builders import write_lines
 from tests.support.chat_servers import scripted_chat_server
 from tests.support.commands import Project, groupmesh
+from tests.support.docs import blocks
 from tests.support.planners import TOOLS, Planner, plan, say, step
 
 AGENT = """
@@ -135,11 +135,7 @@ def test_the_documented_loop_claims_a_local_runs_episodes_until_it_ends(tiny, tm
         trainer__steps=2,
         rollout={"agent": "external", "group_size": 2},
     )
-    (tmp_path / "mine.py").write_text(
-        re.search(
-            r"```python\n(.*?)```", (ROOT / "docs/openai-endpoint.md").read_text(), re.DOTALL
-        )[1]
-    )
+    (tmp_path / "mine.py").write_text(blocks("openai-endpoint.md", "python")[0])
     agent = subprocess.Popen([sys.executable, "mine.py"], cwd=tmp_path)
     try:
         result = json.loads(project.train().stdout)

@@ -12,10 +12,7 @@ from groupmesh.config.yaml_text import parse_yaml
 from groupmesh_trainer.algorithms import advantages, policy_loss
 from groupmesh_trainer.plugins import load_plugins
 from tests.support.builders import ROOT, make_config
-
-
-def blocks(page, language):
-    return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+from tests.support.docs import blocks
 
 
 def test_the_worked_batch():

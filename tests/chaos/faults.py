@@ -139,12 +139,14 @@ class Victim:
         wait_for(lambda: not any(map(alive, everything)))
         self._start()
 
-    def finish(self):
+    def finish(self, resume):
         """Ends the run, and checks the promise."""
         self._train.send_signal(signal.SIGINT)
         assert self._train.wait(120) == 130, self.project.stderr
-        steps = len(self.project.lines("metrics")) + 2
-        self.project.train(f"trainer.steps={steps}")
+        steps = len(self.project.lines("metrics"))
+        if resume:
+            steps += 2
+            self.project.train(f"trainer.steps={steps}")
         self.project.assert_accounted(steps)
         failed = [line for line in self.project.lines("ledger") if line["status"] == "failed"]
         assert not failed, f"an outage spent a slot's attempts: {failed[0]}"
@@ -170,7 +172,7 @@ FAULTS = [
 ]
 
 
-def run_schedule(folder, model, chance, faults):
+def run_schedule(folder, model, chance, faults, resume=True):
     """Each fault with the seconds from its start until training was past it, and the steps."""
     victim, recoveries = Victim(folder, model, chance), []
     try:
@@ -181,6 +183,6 @@ def run_schedule(folder, model, chance, faults):
             getattr(victim, how)(role)
             victim.wait_for_progress(victim.step)
             recoveries.append((how, role, time.monotonic() - started))
-        return recoveries, victim.finish()
+        return recoveries, victim.finish(resume)
     finally:
         victim.close()

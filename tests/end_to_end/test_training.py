@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from groupmesh.export import export
 from tests.support.builders import read_lines, write_lines
 from tests.support.commands import Project, groupmesh
 from tests.support.models import make_model, plain_model
@@ -121,7 +122,7 @@ def test_all_weights_of_a_base_model_on_raw_prompts_and_the_fallback_redis(tmp_p
     assert "raw text" in result.stderr and "Valkey" in (project.run / "logs/redis.log").read_text()
     assert rise(project) > 0.1
     assert all(line["logprob_gap"] < 1e-4 for line in project.lines("metrics"))
-    groupmesh("export", project.run, tmp_path / "out")
+    export(project.run, tmp_path / "out")
     assert not torch.equal(
         plain_model(tmp_path / "out").lm_head.weight, plain_model(model).lm_head.weight
     )

@@ -1,8 +1,6 @@
-"""Gradients of one update under many settings. Under torchrun, it saves them to a file."""
+"""Gradients of one update under many settings. `as_rank` saves them to a file."""
 
 import os
-import sys
-from pathlib import Path
 
 import torch
 
@@ -51,9 +49,9 @@ def run_case(model, case, ranks=None, **layout):
     return torch.cat(gradients), metrics
 
 
-if __name__ == "__main__":
-    model, output = sys.argv[1], Path(sys.argv[2])
-    ranks = Ranks(CPU, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+def as_rank(model, output, rank, count):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    ranks = Ranks(CPU, rank, count)
     ranks.join(torch.distributed.FileStore(str(output.with_suffix(".meeting"))))
     results = {
         (case, shard): run_case(

@@ -1,7 +1,5 @@
 import math
-import os
-import subprocess
-import sys
+import multiprocessing
 
 import pytest
 import torch
@@ -14,8 +12,8 @@ from groupmesh_trainer import log_probs
 from groupmesh_trainer.episodes import to_episodes
 from groupmesh_trainer.optimizer import learning_rate
 from groupmesh_trainer.packing import Pack
-from tests.support.builders import ROOT, make_config, random_groups, trajectory
-from tests.support.gradients import CASES, CPU, make_learner, run_case
+from tests.support.builders import make_config, random_groups, trajectory
+from tests.support.gradients import CASES, CPU, as_rank, make_learner, run_case
 from tests.support.models import ARCHITECTURES, EOS, TUNED, plain_log_probs, plain_model
 
 
@@ -85,14 +83,18 @@ def test_the_gradient_does_not_depend_on_micro_batching(tiny, case):
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_the_gradient_does_not_depend_on_the_number_of_ranks(tiny, tmp_path, count):
-    command = [sys.executable, "-m", "tests.support.gradients", tiny(), tmp_path / "out.pt"]
-    shared = os.environ | {"WORLD_SIZE": str(count), "GLOO_SOCKET_IFNAME": "lo"}
+    processes = multiprocessing.get_context("forkserver")  # It imports torch once for all ranks.
+    processes.set_forkserver_preload([as_rank.__module__])
     ranks = [
-        subprocess.Popen(command, cwd=ROOT, env=shared | {"RANK": str(r), "OMP_NUM_THREADS": "1"})
-        for r in range(count)
+        processes.Process(target=as_rank, args=(tiny(), tmp_path / "out.pt", rank, count))
+        for rank in range(count)
     ]
+    for rank in ranks:
+        rank.start()
     try:
-        assert [rank.wait(200) for rank in ranks] == [0] * count
+        for rank in ranks:
+            rank.join(200)
+        assert [rank.exitcode for rank in ranks] == [0] * count
     finally:
         for rank in ranks:
             rank.kill()

@@ -10,7 +10,7 @@ from typing import Any, NotRequired, TypedDict
 
 from groupmesh.config.schema import Columns, HubDataset
 from groupmesh.data.media import MEDIA_KEYS, AddMedia, RowMedia
-from groupmesh.data.sources import read_files
+from groupmesh.data.sources import read_files, read_records
 from groupmesh.data.tables import column_name
 from groupmesh.errors import UserError
 from groupmesh.media.marks import Mark
@@ -65,8 +65,7 @@ def not_stored(kind: str, source: Any) -> Mark:
 def read_responses(file: str) -> Iterator[tuple[Row, str]]:
     """Rows that come with a `response` to score. They need no prompt."""
     keys = (("response",), [column_name(key) for key in ANSWER_KEYS])
-    records = (record for _, records in read_files([file], keys) for record in records)
-    for position, (where, record) in enumerate(records):
+    for position, (where, record) in enumerate(read_records([file], keys)):
         spellings = _spellings(tuple(record))
         is_table = any(suffix in Path(file).name.lower() for suffix in (".csv", ".tsv"))
         if "response" not in spellings and not is_table:  # A table leaves out an empty cell.

@@ -18,6 +18,10 @@ MAX_JSON_MIB = 512
 _DECODER = json.JSONDecoder(parse_float=WrittenFloat)
 
 
+def read_records(files: Sequence[str], header_names: Sequence[Sequence[str]]) -> Iterator[Record]:
+    return (record for _, records in read_files(files, header_names) for record in records)
+
+
 def read_files(
     sources: Sequence[str | HubDataset], header_names: Sequence[Sequence[str]]
 ) -> Iterator[tuple[Path | None, Iterator[Record]]]:

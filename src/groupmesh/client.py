@@ -47,7 +47,7 @@ class Client:
     def parent(self) -> str:
         if self._team is None:
             if not (name := self._call(self._teams.Identify, IdentifyRequest()).team.name):
-                raise UserError("this token belongs to no team, so name one")
+                raise UserError("this token belongs to no team, so name one (--team)")
             self._team = str(name).removeprefix("teams/")
         return f"teams/{self._team}"
 
@@ -178,6 +178,8 @@ class Client:
     def _refusal(self, error: Any) -> GroupmeshError:
         if error.code() in _OUR_FAULTS:
             return GroupmeshError(f"the mesh at {self._address} does not answer: {error.details()}")
+        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+            return UserError(f"{error.details()}. Set GROUPMESH_TOKEN or GROUPMESH_TOKEN_FILE")
         return UserError(error.details())
 
 

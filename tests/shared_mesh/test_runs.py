@@ -7,6 +7,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from groupmesh.client import Client
 from groupmesh.errors import UserError
 from groupmesh.runs.episodes import read_step
 from groupmesh.ui.sources import RemoteMesh
@@ -82,6 +83,16 @@ def test_a_hung_reward_holds_up_no_other_team_and_quotas_and_request_ids_hold(
         red.submit(fine.config)
     mesh.command("admin", "teams", "set", "red")
     assert len(mesh.command("red.member", "runs", "list").stdout.splitlines()) == 2
+
+
+def test_an_admin_sees_every_teams_runs_and_is_told_what_a_command_lacks(mesh, trained):
+    listed = mesh.command("admin", "runs", "list").stdout.splitlines()
+    assert {json.loads(line)["name"] for line in listed} >= {run.name for run in trained.values()}
+    shown = mesh.command("admin", "runs", "show", "main", "--team=red").stdout
+    assert json.loads(shown)["metrics"]["reward_mean"] > 0 and "NaN" not in shown
+    assert "--team: " in mesh.command("admin", "teams", "token", "member", code=2).stderr
+    with pytest.raises(UserError, match="Set GROUPMESH_TOKEN"):
+        Client(mesh.address, "").usage()
 
 
 def test_the_dashboards_metrics_exist_and_need_a_monitors_token(mesh, trained):

@@ -1,6 +1,7 @@
 """The commands for a mesh that several teams share."""
 
 import logging
+import math
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -74,6 +75,8 @@ def _print(message: Any, *without: str) -> None:
     for field in message.DESCRIPTOR.fields:  # Protobuf's JSON puts 64-bit numbers in quotes.
         if type(value := getattr(message, field.name)) is int and not field.enum_type:
             fields[field.name] = value
+    if metrics := getattr(message, "metrics", None):  # As in metrics.jsonl, and not "NaN".
+        fields["metrics"] = {k: v if math.isfinite(v) else None for k, v in sorted(metrics.items())}
     print_json({key: value for key, value in fields.items() if key not in without})
 
 
@@ -96,9 +99,14 @@ def submit(
 
 @runs_app.command("list")
 def list_runs(address: Address, team: Team = None) -> None:
-    """Print a line for each of the team's runs."""
-    for run in _client(address, team).runs():
-        _print(run, "config_json", "metrics", "policy", "directory")
+    """Print a line for each of the team's runs. An admin gets every team's."""
+    teams = [team]
+    if not team and not _team_service(address, "Identify").team.name:
+        listed = _team_service(address, "ListTeams").teams
+        teams = [known.name.removeprefix("teams/") for known in listed]
+    for name in teams:
+        for run in _client(address, name).runs():
+            _print(run, "config_json", "metrics", "policy", "directory")
 
 
 @runs_app.command()
@@ -136,7 +144,7 @@ def usage(address: Address, team: Team = None) -> None:
     _print(_client(address, team).usage())
 
 
-def _admin(address: str, method: str, **fields: Any) -> Any:
+def _team_service(address: str, method: str, **fields: Any) -> Any:
     from groupmesh.v1 import teams_pb2
 
     client = _client(address, None)
@@ -160,14 +168,16 @@ def set_team(
     """Create a team, or replace its settings."""
     quotas = {"max_runs": max_runs, "max_requests": max_requests, "max_bytes": max_bytes}
     _print(
-        _admin(address, "SetTeam", team={"name": f"teams/{name}", "weight": weight, **quotas}).team
+        _team_service(
+            address, "SetTeam", team={"name": f"teams/{name}", "weight": weight, **quotas}
+        ).team
     )
 
 
 @teams_app.command("list")
 def list_teams(address: Address) -> None:
     """Print every team, and the ids of the tokens."""
-    _print(_admin(address, "ListTeams"))
+    _print(_team_service(address, "ListTeams"))
 
 
 @teams_app.command()
@@ -177,7 +187,11 @@ def token(
     team: Annotated[str | None, typer.Option(help="For a member or a worker.")] = None,
 ) -> None:
     """Print a new token. It cannot be shown again."""
-    made = _admin(
+    if bool(team) != (role in ("member", "worker")):
+        raise UserError(
+            f"--team: a token of role {role} " + ("takes none" if team else "needs one")
+        )
+    made = _team_service(
         address, "CreateToken", team=team and f"teams/{team}", role=f"ROLE_{role.upper()}"
     )
     log.info("To revoke it: groupmesh teams revoke %s", made.token.id)
@@ -187,4 +201,4 @@ def token(
 @teams_app.command()
 def revoke(token_id: str, address: Address) -> None:
     """Stop taking a token."""
-    _admin(address, "RevokeToken", id=token_id)
+    _team_service(address, "RevokeToken", id=token_id)

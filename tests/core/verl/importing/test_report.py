@@ -152,6 +152,8 @@ def test_keys_that_are_left_out_have_verls_defaults(convert):
         ("data.val_files=$GROUPMESH_ABSENT/x", "unsupported: $GROUPMESH_ABSENT is not set"),
         ("data.val_files=[a,b", "unsupported: '[a,b' has a bracket"),
         ("'data.seed=${other.seed}'", "unsupported: it refers to a key"),
+        ("actor_rollout_ref.actor.freeze_vision_tower=False", "mapped: vision.train_tower"),
+        ("+data.mm_processor_kwargs.max_pixels=4096", "mapped: vision.max_pixels"),
         ("~data.shuffle", "unsupported: deleting"),
         ("+my.key=1", "unsupported: it has no counterpart"),
     ],

@@ -12,6 +12,7 @@ import grpc
 from groupmesh import rpc
 from groupmesh.errors import UserError
 from groupmesh.messages import Messages, from_messages
+from groupmesh.prompts import row_of
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.v1.episodes_pb2 import ClaimEpisodeRequest, FinishEpisodeRequest
 from groupmesh.v1.episodes_pb2_grpc import EpisodeServiceStub
@@ -70,15 +71,11 @@ def claim_episodes(source: str | Path, token: str | None = None) -> Iterator[Cla
             time.sleep(0.2)
             continue
         if claim.api_key:
-            prompt = claim.prompt
-            row = json.loads(prompt.columns_json or "{}") | {
-                "ground_truth": json.loads(prompt.ground_truth_json or "null")
-            }
             yield ClaimedEpisode(
                 claim.base_url,
                 claim.api_key,
-                from_messages(prompt.messages),
-                row,
+                from_messages(claim.prompt.messages),
+                row_of(claim.prompt),
                 claim.worker,
                 token,
             )

@@ -10,16 +10,17 @@ from groupmesh.config.rewards import JudgeOptions
 from groupmesh.media.marks import shortened
 from groupmesh.messages import Messages
 from groupmesh.models.chat import ChatFormat
+from groupmesh.prompts import ground_truth
 from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
 from groupmesh.v1.reward_pb2 import ScoreRequest
 from groupmesh.v1.types_pb2 import Reward, Sampling
-from groupmesh_services.reward.scorers.scorer import after_thinking, ground_truth
+from groupmesh_services.reward.scorers.scorer import after_thinking
 
 
 def question(template: str, request: ScoreRequest) -> str:
     """In one pass, so that a response which holds `{ground_truth}` is not given the answer."""
-    truth = ground_truth(request)
+    truth = ground_truth(request.prompt)
     fields = {
         "prompt": request.prompt.messages[-1].content if request.prompt.messages else "",
         "response": request.trajectory.response,

@@ -16,6 +16,7 @@ from groupmesh.errors import UserError
 from groupmesh.media.intake import Intake, text_of
 from groupmesh.messages import Messages, from_messages, to_messages
 from groupmesh.models.chat import ChatFormat, Context
+from groupmesh.prompts import row_of
 from groupmesh.tools.dialect import Dialect
 from groupmesh.tools.parsing import Malformed, ToolCall
 from groupmesh.tools.tool import Scene
@@ -55,10 +56,7 @@ class Episode:
         #: The prompt. The list is the agent's to extend.
         self.messages: Messages = from_messages(prompt.messages)
         #: The row's columns, with `prompt` and `ground_truth`. Keep the answer from the model.
-        self.row: dict[str, Any] = json.loads(prompt.columns_json or "{}") | {
-            "prompt": from_messages(prompt.messages),
-            "ground_truth": json.loads(prompt.ground_truth_json or "null"),
-        }
+        self.row: dict[str, Any] = row_of(prompt) | {"prompt": from_messages(prompt.messages)}
         #: Set it if scorers should judge something other than the last reply.
         self.answer: str | None = None
         #: Set it to give a reward from here. It is added to the config's.

@@ -1,6 +1,7 @@
 """What verl's tool classes are written against."""
 
 import uuid
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field
@@ -58,3 +59,8 @@ class BaseTool:
 def rollout_trace_op(function: F) -> F:
     """Every call of a tool is recorded anyway."""
     return function
+
+
+def tools_kwargs(row: Mapping[str, Any]) -> dict[str, Any]:
+    """What a row of verl's gives each tool, by the tool's name."""
+    return (row.get("extra_info") or {}).get("tools_kwargs") or {}

@@ -15,7 +15,7 @@ from groupmesh.errors import UserError, describe
 from groupmesh.text_files import read_text
 from groupmesh.tools.mcp_servers import McpServer
 from groupmesh.tools.tool import Caller, Scene, ToolOutput, ToolSource, ToolSpec, invoke
-from groupmesh.tools.verl_api import OpenAIFunctionToolSchema
+from groupmesh.tools.verl_api import OpenAIFunctionToolSchema, tools_kwargs
 from groupmesh.user_code import import_target
 
 
@@ -29,7 +29,7 @@ class VerlTool(ToolSource):
 
     @asynccontextmanager
     async def open(self, scene: Scene) -> AsyncIterator[Caller]:
-        by_tool = (scene.row.get("extra_info") or {}).get("tools_kwargs") or {}
+        by_tool = tools_kwargs(scene.row)
         shared = SimpleNamespace(
             messages=scene.row["prompt"], tools_kwargs=by_tool, extra_fields={}
         )

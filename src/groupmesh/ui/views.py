@@ -1,6 +1,5 @@
 """What the page is sent about a run, and about one of its groups."""
 
-import json
 import math
 from functools import lru_cache, partial
 from statistics import fmean
@@ -13,6 +12,7 @@ from groupmesh.models.chat import keep_torch_out
 from groupmesh.models.files import locate_model
 from groupmesh.models.spelling import Spelling
 from groupmesh.narration import narrate
+from groupmesh.prompts import ground_truth
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.episodes import PLAIN_COLUMNS, read_step
 from groupmesh.runs.records import read_record
@@ -85,7 +85,7 @@ def group_view(source: Source, run: str, step: int, slot: int | None) -> dict[st
         "slots": list(slots.items()),
         "slot": slot,
         "prompt": shortened(group[0]["prompt"]),
-        "ground_truth": json.loads(prompt.ground_truth_json or "null"),
+        "ground_truth": ground_truth(prompt),
         "trace_id": group[0]["trace_id"],
         "episodes": [_episode(*pair, chat) for pair in zip(group, trajectories, strict=True)],
     }

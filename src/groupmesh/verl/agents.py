@@ -10,6 +10,7 @@ from typing import Any
 
 from groupmesh.agents import AgentLoop, Episode
 from groupmesh.messages import Messages
+from groupmesh.tools.verl_api import tools_kwargs
 
 
 @dataclass
@@ -96,7 +97,7 @@ class VerlAgent(AgentLoop):
             dataset_config=None,
             **self._parameters,
         )
-        by_tool = (episode.row.get("extra_info") or {}).get("tools_kwargs") or {}
+        by_tool = tools_kwargs(episode.row)
         row = episode.row | {"raw_prompt": episode.messages, "tools_kwargs": by_tool}
         output = await agent.run(dict(sampling), **row)
         episode.reward = getattr(output, "reward_score", None)

@@ -12,12 +12,13 @@ from groupmesh.config.rewards import RewardTerm
 from groupmesh.errors import UserError, suggest
 from groupmesh.messages import from_messages
 from groupmesh.narration import word
+from groupmesh.prompts import columns_of, ground_truth
 from groupmesh.trajectories import sampled_segments, tool_uses
 from groupmesh.user_code import import_file, locate
 from groupmesh.v1.events_pb2 import ToolOutcome
 from groupmesh.v1.reward_pb2 import ScoreRequest
 from groupmesh.v1.types_pb2 import Reward
-from groupmesh_services.reward.scorers.scorer import Scorer, as_number, ground_truth
+from groupmesh_services.reward.scorers.scorer import Scorer, as_number
 
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 _TRL = ("prompts", "completions", "completion_ids")
@@ -89,20 +90,15 @@ class _Call:
         return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
 
 
-def _columns(item: ScoreRequest) -> dict[str, Any]:
-    columns: dict[str, Any] = json.loads(item.prompt.columns_json or "{}")
-    return columns
-
-
 def _verl(item: ScoreRequest) -> dict[str, Any]:
     """A row with no `extra_info` gives its other columns in its place."""
-    columns = _columns(item)
+    columns = columns_of(item.prompt)
     extra = columns["extra_info"] if isinstance(columns.get("extra_info"), dict) else columns
     turns = sum(len(sequence.segments) for sequence in item.trajectory.sequences)
     return {
         "data_source": item.prompt.data_source,
         "solution_str": item.trajectory.transcript or item.trajectory.response,
-        "ground_truth": ground_truth(item),
+        "ground_truth": ground_truth(item.prompt),
         "extra_info": extra | {"num_turns": turns, "rollout_reward_scores": {}} | _episode(item),
     }
 
@@ -146,7 +142,8 @@ def _verl_concurrent(call: _Call, timeout: float, items: Sequence[ScoreRequest])
 
 def _trl(call: _Call, max_steps: int, items: Sequence[ScoreRequest]) -> list[Any]:
     rows = [
-        {"ground_truth": ground_truth(item)} | _episode(item) | _columns(item) for item in items
+        {"ground_truth": ground_truth(item.prompt)} | _episode(item) | columns_of(item.prompt)
+        for item in items
     ]
     logged: dict[str, Sequence[Any]] = {}
     offered = {key: [row.get(key) for row in rows] for key in set().union(*rows)} | {

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from groupmesh.errors import describe
+from groupmesh.prompts import ground_truth
 from groupmesh.v1.reward_pb2 import ScoreRequest
 from groupmesh.v1.types_pb2 import Reward
 
@@ -24,7 +25,9 @@ class Scorer:
     @classmethod
     def of(cls, function: Callable[[str, Any], Any]) -> "Scorer":
         """From a function of the response and the ground truth."""
-        return cls(lambda items: [function(i.trajectory.response, ground_truth(i)) for i in items])
+        return cls(
+            lambda items: [function(i.trajectory.response, ground_truth(i.prompt)) for i in items]
+        )
 
     def rewards(self, items: Sequence[ScoreRequest]) -> Iterator[Reward]:
         """In order, and each as soon as it is known. One bad item does not fail the others."""
@@ -61,10 +64,6 @@ def as_number(value: Any) -> float | None:
     except (TypeError, ValueError, OverflowError, RuntimeError):
         return None
     return number if math.isfinite(number) else None
-
-
-def ground_truth(item: ScoreRequest) -> Any:
-    return json.loads(item.prompt.ground_truth_json or "null")
 
 
 def accepted_answers(truth: Any) -> list[str]:

@@ -1,0 +1,20 @@
+"""Reads back the dataset's row that a Prompt message carries as JSON."""
+
+import json
+from typing import Any
+
+from groupmesh.v1.types_pb2 import Prompt
+
+
+def ground_truth(prompt: Prompt) -> Any:
+    return json.loads(prompt.ground_truth_json or "null")
+
+
+def row_of(prompt: Prompt) -> dict[str, Any]:
+    """Its columns, with `ground_truth`."""
+    return columns_of(prompt) | {"ground_truth": ground_truth(prompt)}
+
+
+def columns_of(prompt: Prompt) -> dict[str, Any]:
+    found: dict[str, Any] = json.loads(prompt.columns_json or "{}")
+    return found

@@ -39,7 +39,7 @@ EPISODE = Trajectory(
 )
 
 
-async def fill(claim: work_pb2.ClaimGroupsResponse) -> None:
+async def fill(claim: work_pb2.Claim) -> None:
     claim.group.trajectories.extend([EPISODE] * (8 - len(claim.group.trajectories)))
 
 
@@ -48,7 +48,8 @@ async def one_by_one(work: WorkServiceStub, prompts: int) -> None:
         request = work_pb2.ClaimGroupsRequest(
             parent="teams/local", stage=stage, limit=prompts, lease_seconds=60
         )
-        claims = await rpc.collect(work.ClaimGroups, request)
+        replies = await rpc.collect(work.ClaimGroups, request)
+        claims = [claim for reply in replies for claim in reply.claims]
         for claim in claims:
             await fill(claim)
         await asyncio.gather(
@@ -101,7 +102,7 @@ async def train(
                 await one_by_one(work, prompts)
             reading = training_pb2.ReadBatchRequest(run=name, step=step + 1, wait_seconds=60)
             read = await rpc.collect(training.ReadBatch, reading)
-            assert len(read) == prompts
+            assert sum(len(reply.groups) for reply in read) == prompts
             after_step(step + 1)
         seconds = time.monotonic() - started
         for worker in workers:

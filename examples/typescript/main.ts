@@ -8,7 +8,7 @@ import { randomUUID } from "node:crypto";
 import { fileURLToPath } from "node:url";
 import * as grpc from "@grpc/grpc-js";
 import { loadSync } from "@grpc/proto-loader";
-import type { ClaimGroupsResponse__Output as Claim } from "./generated/groupmesh/v1/ClaimGroupsResponse.js";
+import type { ClaimGroupsResponse__Output as Claimed } from "./generated/groupmesh/v1/ClaimGroupsResponse.js";
 import type { WatchRunResponse__Output as Update } from "./generated/groupmesh/v1/WatchRunResponse.js";
 import type { ProtoGrpcType as Runs } from "./generated/runs.js";
 import type { ProtoGrpcType as Work } from "./generated/work.js";
@@ -59,12 +59,14 @@ async function submit(): Promise<string> {
 async function score(): Promise<never> {
   for (;;) {
     const request = { parent, stage: "STAGE_SCORE" as const, limit: 16, leaseSeconds: 30, waitSeconds: 5 };
-    for await (const { lease, group } of work.claimGroups(request, worker) as AsyncIterable<Claim>) {
-      const trajectories = group!.trajectories.map((episode) => ({
-        ...episode,
-        reward: { value: episode.response.replace(/[^a-z]/g, "").length / 12 },
-      }));
-      await reply((done) => work.submitGroup({ lease, group: { ...group, trajectories } }, worker, done));
+    for await (const { claims } of work.claimGroups(request, worker) as AsyncIterable<Claimed>) {
+      for (const { lease, group } of claims) {
+        const trajectories = group!.trajectories.map((episode) => ({
+          ...episode,
+          reward: { value: episode.response.replace(/[^a-z]/g, "").length / 12 },
+        }));
+        await reply((done) => work.submitGroup({ lease, group: { ...group, trajectories } }, worker, done));
+      }
     }
   }
 }

@@ -22,7 +22,7 @@ from groupmesh_services.statuses import refusal_for, to_error, to_status
 log = logging.getLogger(__name__)
 _WAIT_SECONDS = 5
 _GROUPS = Counter("groupmesh_groups", "That a worker has ended", ["team", "stage", "outcome"])
-Fill = Callable[[work.ClaimGroupsResponse], Awaitable[None]]
+Fill = Callable[[work.Claim], Awaitable[None]]
 _Submission = tuple[work.SubmitGroupRequest, asyncio.Future[Status]]
 
 
@@ -67,8 +67,8 @@ class LeaseWorker:
                     lease_seconds=self.lease_seconds,
                     wait_seconds=_WAIT_SECONDS,
                 )
-                for claim in await rpc.collect(self.stub.ClaimGroups, request):
-                    tasks.add(asyncio.create_task(self._hold(claim)))
+                for reply in await rpc.collect(self.stub.ClaimGroups, request):
+                    tasks.update(asyncio.create_task(self._hold(claim)) for claim in reply.claims)
         finally:
             if tasks:  # Or our own claim, not yet cancelled there, would take what we give back.
                 await asyncio.sleep(0.2)
@@ -76,7 +76,7 @@ class LeaseWorker:
                 task.cancel()
             await asyncio.gather(*tasks, submitting, return_exceptions=True)
 
-    async def _hold(self, claim: work.ClaimGroupsResponse) -> None:
+    async def _hold(self, claim: work.Claim) -> None:
         lease = claim.lease
         job = asyncio.create_task(self._complete(claim))
         try:
@@ -93,7 +93,7 @@ class LeaseWorker:
         finally:
             job.cancel()
 
-    async def _complete(self, claim: work.ClaimGroupsResponse) -> None:
+    async def _complete(self, claim: work.Claim) -> None:
         lease, stage = claim.lease, word(work.Stage, self.stage)
         tracing.current_traceparent.set(claim.group.traceparent)
         try:

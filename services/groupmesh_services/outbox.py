@@ -3,6 +3,7 @@ each message and not for each byte. Nothing waits for company."""
 
 import asyncio
 from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -44,3 +45,12 @@ class Outbox(Generic[T]):
         while self._bytes > _BATCH_BYTES:
             self._taken.clear()
             await self._taken.wait()
+
+
+async def in_batches(items: Iterable[T], size_of: Callable[[T], int]) -> AsyncIterator[list[T]]:
+    outbox: Outbox[T] = Outbox()
+    for item in items:
+        outbox.put(item, size_of(item))
+    outbox.close()
+    while batch := await outbox.take():
+        yield batch

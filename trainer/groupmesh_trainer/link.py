@@ -45,7 +45,8 @@ class Link:
 
     def read(self, step: int, wait_seconds: float) -> list[Group]:
         request = pb.ReadBatchRequest(run=self.run, step=step, wait_seconds=wait_seconds)
-        return [reply.group for reply in self._wait(rpc.collect(self._stub.ReadBatch, request))]
+        replies = self._wait(rpc.collect(self._stub.ReadBatch, request))
+        return [group for reply in replies for group in reply.groups]
 
     def set_engines(self, asleep: bool) -> None:
         async def call() -> None:

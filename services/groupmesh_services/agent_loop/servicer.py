@@ -11,7 +11,7 @@ from groupmesh import rpc
 from groupmesh.chat_server import ChatServerError
 from groupmesh.v1.rollout_pb2 import RolloutRequest, RolloutResponse
 from groupmesh.v1.rollout_pb2_grpc import RolloutServiceServicer
-from groupmesh.v1.work_pb2 import ClaimGroupsResponse
+from groupmesh.v1.work_pb2 import Claim
 from groupmesh_services.agent_loop.runner import Runner, Task
 from groupmesh_services.run_cache import RunCache
 from groupmesh_services.statuses import Context, Refusal, as_status, require
@@ -23,7 +23,7 @@ class Rollouts(RolloutServiceServicer):
     def __init__(self, runners: RunCache[Runner]) -> None:
         self._runners = runners
 
-    async def fill(self, claim: ClaimGroupsResponse) -> None:
+    async def fill(self, claim: Claim) -> None:
         group, started = claim.group, time.monotonic()
         size, name = len(group.seeds), secrets.token_hex(8)
         task = Task(group.prompt, group.sampling, claim.policy, size, group.traceparent, name)

@@ -9,7 +9,7 @@ from groupmesh.data.schedule import row_for_slot
 from groupmesh.data.snapshot import IndexedSnapshot
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.seeds import derive_seed
-from groupmesh.trajectories import sampled_segments, sampled_tokens, scored
+from groupmesh.trajectories import sampled_tokens, scored
 from groupmesh.v1.types_pb2 import Group, Sampling, Trajectory
 from groupmesh.v1.work_pb2 import STAGE_SAMPLE, Lease
 from groupmesh.vision.patches import places_of
@@ -72,8 +72,8 @@ class RunPlan:
         for reward in (trajectory.reward for trajectory in group.trajectories):
             has_value = reward.HasField("value") and math.isfinite(reward.value)
             require(has_value or reward.error, "each reward needs a finite value or an error")
-        distinct = {trajectory.reward.value for trajectory in scored(group)}
-        if len(distinct) == 1 and len(group.discarded) < self.config.algorithm.max_redraws:
+        may_redraw = len(group.discarded) < self.config.algorithm.max_redraws
+        if may_redraw and len({trajectory.reward.value for trajectory in scored(group)}) == 1:
             redraw = Group(discarded=group.discarded)
             cost = sum(map(sampled_tokens, group.trajectories))
             redraw.discarded.add(prompt_id=group.prompt.id, sampled_tokens=cost)
@@ -82,22 +82,26 @@ class RunPlan:
 
 
 def _check(trajectory: Trajectory) -> None:
-    has_tokens = any(segment.token_ids for segment in sampled_segments(trajectory))
-    require(has_tokens or trajectory.reward.error, "a trajectory needs a sampled token or an error")
-    for segments in (sequence.segments for sequence in trajectory.sequences):
+    """In one pass, since each step into a message costs more than the checks."""
+    has_tokens = False
+    for sequence in trajectory.sequences:
+        segments = sequence.segments[:]
         require(
             segments and segments[0].token_ids and not segments[0].HasField("sampled"),
             "a sequence starts with context",
         )
-        for segment in (segment for segment in segments if segment.media):
-            require(not segment.HasField("sampled"), "only context holds media")
-            try:
-                places_of(segment.token_ids, segment.media)
-            except ValueError as error:
-                require(False, str(error))
-    for segment in sampled_segments(trajectory):
-        logprobs = segment.sampled.logprobs
-        require(
-            len(logprobs) == len(segment.token_ids) and math.isfinite(sum(logprobs)),
-            "each sampled token needs a finite logprob",
-        )
+        for segment in segments:
+            if segment.HasField("sampled"):
+                count, logprobs = len(segment.token_ids), segment.sampled.logprobs
+                require(not segment.media, "only context holds media")
+                require(
+                    len(logprobs) == count and math.isfinite(sum(logprobs)),
+                    "each sampled token needs a finite logprob",
+                )
+                has_tokens = has_tokens or count > 0
+            elif segment.media:
+                try:
+                    places_of(segment.token_ids, segment.media)
+                except ValueError as error:
+                    require(False, str(error))
+    require(has_tokens or trajectory.reward.error, "a trajectory needs a sampled token or an error")

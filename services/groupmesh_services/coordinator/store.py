@@ -199,12 +199,12 @@ class Store:
         outcome, *stored = await self._leased("release", lease, int(failed), ATTEMPTS)
         return Group.FromString(stored[0]) if outcome == b"exhausted" else None
 
-    async def read(self, run: str, slots: range) -> list[Group]:
-        """All of the slots' groups, or none."""
+    async def read(self, run: str, slots: range) -> list[bytes]:
+        """All of the slots' groups as they are stored, or none."""
         if not await self._run("ready", run, slots.start, slots.stop):
             return []
         stored = await self._redis.hmget(_key(run, "scored"), list(slots))
-        return [] if None in stored else [Group.FromString(group) for group in stored]
+        return [] if None in stored else list(stored)
 
     async def _leased(self, script: str, lease: Lease, *arguments: Any) -> Any:
         return await self._run(script, lease.run, *_holder(lease), *arguments)

@@ -7,6 +7,7 @@ import grpc
 from groupmesh.v1 import training_pb2 as pb
 from groupmesh.v1.training_pb2_grpc import TrainingServiceServicer
 from groupmesh_services.coordinator.state import State, check_run, check_team, handling
+from groupmesh_services.outbox import in_batches
 from groupmesh_services.statuses import Context, Refusal, require
 
 
@@ -62,10 +63,14 @@ class Training(TrainingServiceServicer):
             plan = await self._state.plan(request.run)
             require(1 <= request.step <= plan.config.trainer.steps, "the run has no such step")
             slots = plan.slots_of(request.step)
-            for group in await self._state.events.wait_for(
+            groups = await self._state.events.wait_for(
                 "scored", lambda: self._store.read(request.run, slots), request.wait_seconds
-            ):
-                yield pb.ReadBatchResponse(group=group)
+            )
+            async for batch in in_batches(groups, len):
+                response = pb.ReadBatchResponse()
+                for stored in batch:
+                    response.groups.add().MergeFromString(stored)
+                yield response
 
     async def FinishRun(
         self, request: pb.FinishRunRequest, context: Context

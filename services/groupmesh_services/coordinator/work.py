@@ -13,6 +13,7 @@ from groupmesh.v1.work_pb2_grpc import WorkServiceServicer
 from groupmesh_services.coordinator.plan import RunPlan
 from groupmesh_services.coordinator.state import State, check_run, check_team, handling
 from groupmesh_services.coordinator.store import QUEUES, Submission
+from groupmesh_services.outbox import in_batches
 from groupmesh_services.statuses import REFUSALS, Context, Refusal, refusal_for, require, to_status
 
 # An outage can cost a lease too, so a slot is blamed only after many workers have vanished on it.
@@ -34,8 +35,8 @@ class Work(WorkServiceServicer):
             claims = await self._state.events.wait_for(
                 QUEUES[request.stage], lambda: self._claim(request), request.wait_seconds
             )
-            for claim in claims:
-                yield claim
+            async for batch in in_batches(claims, pb.Claim.ByteSize):
+                yield pb.ClaimGroupsResponse(claims=batch)
 
     async def RenewLease(
         self, request: pb.RenewLeaseRequest, context: Context
@@ -72,8 +73,8 @@ class Work(WorkServiceServicer):
                 await self._give_up(lease, stored, request.error)
             return pb.ReleaseLeaseResponse()
 
-    async def _claim(self, request: pb.ClaimGroupsRequest) -> list[pb.ClaimGroupsResponse]:
-        responses: list[pb.ClaimGroupsResponse] = []
+    async def _claim(self, request: pb.ClaimGroupsRequest) -> list[pb.Claim]:
+        responses: list[pb.Claim] = []
         runs = await self._store.active_runs(request.parent)
         random.shuffle(runs)  # So that no run is always served first.
         for run in runs:
@@ -97,7 +98,7 @@ class Work(WorkServiceServicer):
                 ) as span:
                     group.traceparent = group.traceparent or span.traceparent
                 responses.append(
-                    pb.ClaimGroupsResponse(
+                    pb.Claim(
                         lease=claim.lease,
                         group=group,
                         policy=claim.policy,

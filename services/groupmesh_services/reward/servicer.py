@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 from groupmesh import rpc, tracing
 from groupmesh.v1.reward_pb2 import ScoreRequest, ScoreResponse
 from groupmesh.v1.reward_pb2_grpc import RewardServiceServicer
-from groupmesh.v1.work_pb2 import ClaimGroupsResponse
+from groupmesh.v1.work_pb2 import Claim
 from groupmesh_services.reward.rubric import Rubric
 from groupmesh_services.run_cache import RunCache
 from groupmesh_services.statuses import Context, as_status
@@ -21,7 +21,7 @@ class Rewards(RewardServiceServicer):
     def __init__(self, rubrics: RunCache[Rubric]) -> None:
         self._rubrics = rubrics
 
-    async def fill(self, claim: ClaimGroupsResponse) -> None:
+    async def fill(self, claim: Claim) -> None:
         group, started = claim.group, time.monotonic()
         requests = [
             ScoreRequest(prompt=group.prompt, trajectory=t, step=claim.policy.step)

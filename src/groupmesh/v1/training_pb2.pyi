@@ -308,18 +308,17 @@ global___ReadBatchRequest = ReadBatchRequest
 class ReadBatchResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    GROUP_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
     @property
-    def group(self) -> groupmesh.v1.types_pb2.Group:
-        """One group of the step."""
+    def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[groupmesh.v1.types_pb2.Group]:
+        """The step's next groups."""
 
     def __init__(
         self,
         *,
-        group: groupmesh.v1.types_pb2.Group | None = ...,
+        groups: collections.abc.Iterable[groupmesh.v1.types_pb2.Group] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["group", b"group"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["group", b"group"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["groups", b"groups"]) -> None: ...
 
 global___ReadBatchResponse = ReadBatchResponse
 

@@ -26,37 +26,39 @@ from groupmesh.v1 import status_pb2 as groupmesh_dot_v1_dot_status__pb2
 from groupmesh.v1 import types_pb2 as groupmesh_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17groupmesh/v1/work.proto\x12\x0cgroupmesh.v1\x1a\x19groupmesh/v1/status.proto\x1a\x18groupmesh/v1/types.proto\"f\n\x05Lease\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\"\n\x05stage\x18\x02 \x01(\x0e\x32\x13.groupmesh.v1.Stage\x12\x0c\n\x04slot\x18\x03 \x01(\x03\x12\r\n\x05token\x18\x04 \x01(\t\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\"\x84\x01\n\x12\x43laimGroupsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\"\n\x05stage\x18\x02 \x01(\x0e\x32\x13.groupmesh.v1.Stage\x12\r\n\x05limit\x18\x03 \x01(\x05\x12\x15\n\rlease_seconds\x18\x04 \x01(\x01\x12\x14\n\x0cwait_seconds\x18\x05 \x01(\x01\"\x9f\x01\n\x13\x43laimGroupsResponse\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.groupmesh.v1.Lease\x12\"\n\x05group\x18\x02 \x01(\x0b\x32\x13.groupmesh.v1.Group\x12+\n\x06policy\x18\x03 \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion\x12\x13\n\x0b\x63onfig_json\x18\x04 \x01(\t\"7\n\x11RenewLeaseRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.groupmesh.v1.Lease\"\x14\n\x12RenewLeaseResponse\"\\\n\x12SubmitGroupRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.groupmesh.v1.Lease\x12\"\n\x05group\x18\x02 \x01(\x0b\x32\x13.groupmesh.v1.Group\"\x15\n\x13SubmitGroupResponse\"^\n\x18\x42\x61tchSubmitGroupsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x32\n\x08requests\x18\x02 \x03(\x0b\x32 .groupmesh.v1.SubmitGroupRequest\"C\n\x19\x42\x61tchSubmitGroupsResponse\x12&\n\x08statuses\x18\x01 \x03(\x0b\x32\x14.groupmesh.v1.Status\"H\n\x13ReleaseLeaseRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.groupmesh.v1.Lease\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"\x16\n\x14ReleaseLeaseResponse*A\n\x05Stage\x12\x15\n\x11STAGE_UNSPECIFIED\x10\x00\x12\x10\n\x0cSTAGE_SAMPLE\x10\x01\x12\x0f\n\x0bSTAGE_SCORE\x10\x02\x32\xc5\x03\n\x0bWorkService\x12T\n\x0b\x43laimGroups\x12 .groupmesh.v1.ClaimGroupsRequest\x1a!.groupmesh.v1.ClaimGroupsResponse0\x01\x12O\n\nRenewLease\x12\x1f.groupmesh.v1.RenewLeaseRequest\x1a .groupmesh.v1.RenewLeaseResponse\x12R\n\x0bSubmitGroup\x12 .groupmesh.v1.SubmitGroupRequest\x1a!.groupmesh.v1.SubmitGroupResponse\x12\x64\n\x11\x42\x61tchSubmitGroups\x12&.groupmesh.v1.BatchSubmitGroupsRequest\x1a\'.groupmesh.v1.BatchSubmitGroupsResponse\x12U\n\x0cReleaseLease\x12!.groupmesh.v1.ReleaseLeaseRequest\x1a\".groupmesh.v1.ReleaseLeaseResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17groupmesh/v1/work.proto\x12\x0cgroupmesh.v1\x1a\x19groupmesh/v1/status.proto\x1a\x18groupmesh/v1/types.proto\"f\n\x05Lease\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\"\n\x05stage\x18\x02 \x01(\x0e\x32\x13.groupmesh.v1.Stage\x12\x0c\n\x04slot\x18\x03 \x01(\x03\x12\r\n\x05token\x18\x04 \x01(\t\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\"\x84\x01\n\x12\x43laimGroupsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\"\n\x05stage\x18\x02 \x01(\x0e\x32\x13.groupmesh.v1.Stage\x12\r\n\x05limit\x18\x03 \x01(\x05\x12\x15\n\rlease_seconds\x18\x04 \x01(\x01\x12\x14\n\x0cwait_seconds\x18\x05 \x01(\x01\":\n\x13\x43laimGroupsResponse\x12#\n\x06\x63laims\x18\x01 \x03(\x0b\x32\x13.groupmesh.v1.Claim\"\x91\x01\n\x05\x43laim\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.groupmesh.v1.Lease\x12\"\n\x05group\x18\x02 \x01(\x0b\x32\x13.groupmesh.v1.Group\x12+\n\x06policy\x18\x03 \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion\x12\x13\n\x0b\x63onfig_json\x18\x04 \x01(\t\"7\n\x11RenewLeaseRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.groupmesh.v1.Lease\"\x14\n\x12RenewLeaseResponse\"\\\n\x12SubmitGroupRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.groupmesh.v1.Lease\x12\"\n\x05group\x18\x02 \x01(\x0b\x32\x13.groupmesh.v1.Group\"\x15\n\x13SubmitGroupResponse\"^\n\x18\x42\x61tchSubmitGroupsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x32\n\x08requests\x18\x02 \x03(\x0b\x32 .groupmesh.v1.SubmitGroupRequest\"C\n\x19\x42\x61tchSubmitGroupsResponse\x12&\n\x08statuses\x18\x01 \x03(\x0b\x32\x14.groupmesh.v1.Status\"H\n\x13ReleaseLeaseRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.groupmesh.v1.Lease\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"\x16\n\x14ReleaseLeaseResponse*A\n\x05Stage\x12\x15\n\x11STAGE_UNSPECIFIED\x10\x00\x12\x10\n\x0cSTAGE_SAMPLE\x10\x01\x12\x0f\n\x0bSTAGE_SCORE\x10\x02\x32\xc5\x03\n\x0bWorkService\x12T\n\x0b\x43laimGroups\x12 .groupmesh.v1.ClaimGroupsRequest\x1a!.groupmesh.v1.ClaimGroupsResponse0\x01\x12O\n\nRenewLease\x12\x1f.groupmesh.v1.RenewLeaseRequest\x1a .groupmesh.v1.RenewLeaseResponse\x12R\n\x0bSubmitGroup\x12 .groupmesh.v1.SubmitGroupRequest\x1a!.groupmesh.v1.SubmitGroupResponse\x12\x64\n\x11\x42\x61tchSubmitGroups\x12&.groupmesh.v1.BatchSubmitGroupsRequest\x1a\'.groupmesh.v1.BatchSubmitGroupsResponse\x12U\n\x0cReleaseLease\x12!.groupmesh.v1.ReleaseLeaseRequest\x1a\".groupmesh.v1.ReleaseLeaseResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'groupmesh.v1.work_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_STAGE']._serialized_start=954
-  _globals['_STAGE']._serialized_end=1019
+  _globals['_STAGE']._serialized_start=1000
+  _globals['_STAGE']._serialized_end=1065
   _globals['_LEASE']._serialized_start=94
   _globals['_LEASE']._serialized_end=196
   _globals['_CLAIMGROUPSREQUEST']._serialized_start=199
   _globals['_CLAIMGROUPSREQUEST']._serialized_end=331
-  _globals['_CLAIMGROUPSRESPONSE']._serialized_start=334
-  _globals['_CLAIMGROUPSRESPONSE']._serialized_end=493
-  _globals['_RENEWLEASEREQUEST']._serialized_start=495
-  _globals['_RENEWLEASEREQUEST']._serialized_end=550
-  _globals['_RENEWLEASERESPONSE']._serialized_start=552
-  _globals['_RENEWLEASERESPONSE']._serialized_end=572
-  _globals['_SUBMITGROUPREQUEST']._serialized_start=574
-  _globals['_SUBMITGROUPREQUEST']._serialized_end=666
-  _globals['_SUBMITGROUPRESPONSE']._serialized_start=668
-  _globals['_SUBMITGROUPRESPONSE']._serialized_end=689
-  _globals['_BATCHSUBMITGROUPSREQUEST']._serialized_start=691
-  _globals['_BATCHSUBMITGROUPSREQUEST']._serialized_end=785
-  _globals['_BATCHSUBMITGROUPSRESPONSE']._serialized_start=787
-  _globals['_BATCHSUBMITGROUPSRESPONSE']._serialized_end=854
-  _globals['_RELEASELEASEREQUEST']._serialized_start=856
-  _globals['_RELEASELEASEREQUEST']._serialized_end=928
-  _globals['_RELEASELEASERESPONSE']._serialized_start=930
-  _globals['_RELEASELEASERESPONSE']._serialized_end=952
-  _globals['_WORKSERVICE']._serialized_start=1022
-  _globals['_WORKSERVICE']._serialized_end=1475
+  _globals['_CLAIMGROUPSRESPONSE']._serialized_start=333
+  _globals['_CLAIMGROUPSRESPONSE']._serialized_end=391
+  _globals['_CLAIM']._serialized_start=394
+  _globals['_CLAIM']._serialized_end=539
+  _globals['_RENEWLEASEREQUEST']._serialized_start=541
+  _globals['_RENEWLEASEREQUEST']._serialized_end=596
+  _globals['_RENEWLEASERESPONSE']._serialized_start=598
+  _globals['_RENEWLEASERESPONSE']._serialized_end=618
+  _globals['_SUBMITGROUPREQUEST']._serialized_start=620
+  _globals['_SUBMITGROUPREQUEST']._serialized_end=712
+  _globals['_SUBMITGROUPRESPONSE']._serialized_start=714
+  _globals['_SUBMITGROUPRESPONSE']._serialized_end=735
+  _globals['_BATCHSUBMITGROUPSREQUEST']._serialized_start=737
+  _globals['_BATCHSUBMITGROUPSREQUEST']._serialized_end=831
+  _globals['_BATCHSUBMITGROUPSRESPONSE']._serialized_start=833
+  _globals['_BATCHSUBMITGROUPSRESPONSE']._serialized_end=900
+  _globals['_RELEASELEASEREQUEST']._serialized_start=902
+  _globals['_RELEASELEASEREQUEST']._serialized_end=974
+  _globals['_RELEASELEASERESPONSE']._serialized_start=976
+  _globals['_RELEASELEASERESPONSE']._serialized_end=998
+  _globals['_WORKSERVICE']._serialized_start=1068
+  _globals['_WORKSERVICE']._serialized_end=1521
 # @@protoc_insertion_point(module_scope)

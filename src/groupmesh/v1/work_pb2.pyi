@@ -115,6 +115,26 @@ global___ClaimGroupsRequest = ClaimGroupsRequest
 class ClaimGroupsResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    CLAIMS_FIELD_NUMBER: builtins.int
+    @property
+    def claims(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Claim]:
+        """The next of them."""
+
+    def __init__(
+        self,
+        *,
+        claims: collections.abc.Iterable[global___Claim] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["claims", b"claims"]) -> None: ...
+
+global___ClaimGroupsResponse = ClaimGroupsResponse
+
+@typing.final
+class Claim(google.protobuf.message.Message):
+    """One group to work on."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
     LEASE_FIELD_NUMBER: builtins.int
     GROUP_FIELD_NUMBER: builtins.int
     POLICY_FIELD_NUMBER: builtins.int
@@ -144,7 +164,7 @@ class ClaimGroupsResponse(google.protobuf.message.Message):
     def HasField(self, field_name: typing.Literal["group", b"group", "lease", b"lease", "policy", b"policy"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "group", b"group", "lease", b"lease", "policy", b"policy"]) -> None: ...
 
-global___ClaimGroupsResponse = ClaimGroupsResponse
+global___Claim = Claim
 
 @typing.final
 class RenewLeaseRequest(google.protobuf.message.Message):

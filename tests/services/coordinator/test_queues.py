@@ -68,7 +68,8 @@ class Client:
         request = work_pb2.ClaimGroupsRequest(
             parent="teams/t", stage=stage, limit=limit, lease_seconds=seconds, wait_seconds=wait
         )
-        return await rpc.collect(self.work.ClaimGroups, request)
+        replies = await rpc.collect(self.work.ClaimGroups, request)
+        return [claim for reply in replies for claim in reply.claims]
 
     async def submit(self, claim, rewards=(0, 1)):
         del claim.group.trajectories[:]
@@ -88,7 +89,8 @@ class Client:
 
     async def read(self, step, wait=0):
         request = training_pb2.ReadBatchRequest(run=self.name, step=step, wait_seconds=wait)
-        return [response.group for response in await rpc.collect(self.training.ReadBatch, request)]
+        replies = await rpc.collect(self.training.ReadBatch, request)
+        return [group for reply in replies for group in reply.groups]
 
 
 @pytest.fixture

@@ -113,7 +113,7 @@ def test_no_history_loses_replaces_or_strands_a_slot(redis_server):
             for slot in range(self.window.stop):
                 token = self.accepted[STAGE_SCORE].get(slot)
                 found = do(store.read(self.run, range(slot, slot + 1)))
-                assert [group.error for group in found] == ([token] if token else [])
+                assert found == ([Group(error=token).SerializeToString()] if token else [])
 
     try:
         run_state_machine_as_test(

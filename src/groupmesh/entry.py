@@ -1,5 +1,6 @@
 """How each process of the mesh starts, logs and reports a failure."""
 
+import gc
 import json
 import logging
 import os
@@ -35,6 +36,8 @@ class _JsonLines(logging.Formatter):
 
 
 def run_process(role: str, main: Callable[[], object]) -> None:
+    # At Python's own rate, the collector adds a tenth to the time that the large imports take.
+    gc.set_threshold(50_000)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     if os.environ.get("GROUPMESH_LOG_FORMAT") == "json":
         logging.getLogger().handlers[0].setFormatter(_JsonLines(role))

@@ -1,4 +1,6 @@
 import math
+from torch.nn.functional import scaled_dot_product_attention
+from groupmesh_trainer import packing
 import multiprocessing
 
 import pytest
@@ -72,6 +74,34 @@ def test_very_unequal_lengths_attend_in_separate_blocks(tiny):
     actual = make_learner(tiny(), trainer__lora=None).policy.log_probs(episodes)[0]
     model = plain_model(tiny())
     assert_same(actual, torch.cat([plain_log_probs(model, [5, 6], a) for a in answers]))
+
+
+def test_the_layout_for_a_gpus_kernel_gives_the_same_update(tiny, monkeypatch):
+    """The kernel's documented rule stands in for it here. `make check-gpu` runs the real one."""
+
+    def kernel(query, key, value, query_ends, key_ends, most_queries, most_keys, **options):
+        assert options.pop("window_size") == (-1, 0)
+        assert (most_queries, most_keys) == (query_ends.diff().max(), key_ends.diff().max())
+        parts = zip(
+            query.tensor_split(query_ends[1:-1].long()),
+            *(x.tensor_split(key_ends[1:-1].long()) for x in (key, value)),
+            strict=True,
+        )
+        return torch.cat(
+            [
+                scaled_dot_product_attention(
+                    *(x.transpose(0, 1) for x in (q, k, v)),
+                    torch.ones(len(q), len(k)).tril(len(k) - len(q)).bool(),
+                    **options,
+                ).transpose(0, 1)
+                for q, k, v in parts
+            ]
+        )
+
+    expected = run_case(tiny(), "token-mean")
+    monkeypatch.setattr(packing, "_has_flash", lambda states: True)
+    monkeypatch.setattr(packing, "varlen_attn", kernel)
+    assert_same_update(run_case(tiny(), "token-mean"), expected)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -62,8 +62,12 @@ class Scorer(torch.nn.Module):
         seen = self.pictures.of(branches) if self.pictures else {}
         targets = torch.tensor([b.tokens[i] for b in branches for i in b.sampled], device=device)
         head: Callable[[Tensor], Tensor]
+        copies = None
         if self._packed:
-            states, head = self._packed_states(branches, seen), model.lm_head
+            states, places = self._packed_states(branches, seen)
+            # Samples that have not yet parted have the same logprob, which is computed once.
+            pairs, copies = torch.stack([places, targets]).unique(dim=1, return_inverse=True)
+            states, targets, head = states.index_select(0, pairs[0]), pairs[1], model.lm_head
         else:
             states, head = self._padded_logits(branches, seen), torch.nn.Identity()
 
@@ -78,13 +82,14 @@ class Scorer(torch.nn.Module):
             for chunk in zip(states.split(rows), targets.split(rows), strict=True)
         ]
         log_probs, entropy = (torch.cat(column) for column in zip(*parts, strict=True))
-        return log_probs, entropy
+        return (log_probs, entropy) if copies is None else (log_probs[copies], entropy[copies])
 
     def _embed(self, tokens: Sequence[Token], seen: Seen) -> Tensor:
         embedded = embed(self.model.get_input_embeddings(), tokens, seen, self._device)
         return self.pictures.anchored(embedded) if self.pictures else embedded
 
-    def _packed_states(self, branches: Sequence[Branch], seen: Seen) -> Tensor:
+    def _packed_states(self, branches: Sequence[Branch], seen: Seen) -> tuple[Tensor, Tensor]:
+        """Each place's, and the place that predicts each sampled token."""
         pack = Pack(branches, self._device, seen, self._axes)
         embedded = self._embed(pack.tokens, seen)
         states: Tensor = self.model.get_decoder()(
@@ -93,7 +98,7 @@ class Scorer(torch.nn.Module):
             use_cache=False,
             pack=pack,
         ).last_hidden_state
-        return states[0].index_select(0, pack.predictors)
+        return states[0], pack.predictors
 
     def _padded_logits(self, branches: Sequence[Branch], seen: Seen) -> Tensor:
         """For any causal model. Padding is on the right, where no real token can see it."""

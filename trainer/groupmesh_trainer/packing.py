@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -65,6 +68,48 @@ class _Block:
         return output.transpose(1, 2).flatten(0, 1).index_select(0, self.real)
 
 
+@dataclass(frozen=True)
+class _Ragged:
+    """All stretches in one call of FlashAttention, with no padding and no mask. Its causal rule
+    lines each stretch's last query up with its last key."""
+
+    keys: Tensor  # The places that each sees, end to end.
+    query_ends: Tensor
+    key_ends: Tensor
+    longest: tuple[int, int]
+
+    @classmethod
+    def of(cls, stretches: Sequence[_Stretch], device: torch.device) -> "_Ragged":
+        lengths = [s.length for s in stretches], [len(s.sees) for s in stretches]
+        query_ends, key_ends = (
+            torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=device)
+            for each in lengths
+        )
+        keys = torch.tensor([place for s in stretches for place in s.sees], device=device)
+        return cls(keys, query_ends, key_ends, (max(lengths[0]), max(lengths[1])))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, *, scale: float) -> Tensor:
+        output = varlen_attn(
+            query,
+            key.index_select(0, self.keys),
+            value.index_select(0, self.keys),
+            self.query_ends,
+            self.key_ends,
+            *self.longest,
+            scale=scale,
+            window_size=(-1, 0),
+            enable_gqa=True,
+        )
+        assert isinstance(output, Tensor)
+        return output
+
+
+def _has_flash(states: Tensor) -> bool:
+    if not states.is_cuda or states.dtype == torch.float32 or states.shape[-1] % 8:
+        return False
+    return torch.cuda.get_device_capability(states.device) >= (8, 0)
+
+
 class Pack:
     def __init__(
         self, branches: Sequence[Branch], device: torch.device, seen: Seen, axes: int
@@ -89,7 +134,15 @@ class Pack:
         self.positions = torch.cat(placed, 1).to(device)
         #: For each sampled token, the place whose output predicts it.
         self.predictors = torch.tensor(predictors, device=device)
-        self.blocks = [_Block.of(run, device) for run in _alike(stretches)]
+        self._stretches, self._device = stretches, device
+
+    @cached_property
+    def blocks(self) -> list[_Block]:
+        return [_Block.of(run, self._device) for run in _alike(self._stretches)]
+
+    @cached_property
+    def ragged(self) -> _Ragged:
+        return _Ragged.of(self._stretches, self._device)
 
 
 def _alike(stretches: list[_Stretch]) -> list[list[_Stretch]]:
@@ -121,7 +174,8 @@ def _packed_attention(
     dtype = torch.float32 if value.is_cpu else value.dtype
     states = [x[0].transpose(0, 1).to(dtype) for x in (query, key, value)]
     with torch.autocast(value.device.type, enabled=False):
-        output = torch.cat([block.attend(*states, scale=scaling) for block in pack.blocks])
+        parts = [pack.ragged] if _has_flash(states[2]) else pack.blocks
+        output = torch.cat([part.attend(*states, scale=scaling) for part in parts])
     return output[None].to(value.dtype), None
 
 

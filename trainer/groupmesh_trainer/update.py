@@ -21,7 +21,7 @@ from groupmesh_trainer.ranks import Ranks
 
 PerEpisode = dict[Episode, Tensor]
 # In half precision.
-_TOKENS_BEYOND_PROMPT = {"cpu": 384, "cuda": 8192}
+_TOKENS_BEYOND_PROMPT = {"cpu": 768, "cuda": 8192}
 _FILLER = Episode(-1, (Branch((0,), (0, 0), (1,)),), (0.0,), 0.0)
 
 

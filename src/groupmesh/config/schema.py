@@ -131,7 +131,7 @@ class Trainer(Section):
     shuffle: bool = False
     """Deal groups into mini-batches in a new seeded order for each epoch."""
     micro_batch_tokens: Count | None = None
-    """Tokens in each forward pass. Unset: the longest prompt plus 384 on a CPU or 8,192 on a GPU,
+    """Tokens in each forward pass. Unset: the longest prompt plus 768 on a CPU or 8,192 on a GPU,
     and half of those in float32."""
     micro_batch_size: Count | None = None
     """Episodes in each forward pass, in place of a token budget."""

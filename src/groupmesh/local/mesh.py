@@ -22,7 +22,7 @@ from groupmesh.tether import python_module
 _ROLES = ("redis", "coordinator", "gateway", "http", "reward")
 # By default glibc hands each freed tensor back to the kernel, and faults the next one in page by
 # page. These keep the memory for reuse.
-_KEEP_MEMORY = {
+KEEP_MEMORY = {
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
@@ -210,7 +210,7 @@ class Mesh:
         cores = hardware.cores()
         if self._queues and config.rollout.max_staleness:
             cores //= 2
-        defaults = {"OMP_NUM_THREADS": str(max(cores // processes, 1)), **_KEEP_MEMORY}
+        defaults = {"OMP_NUM_THREADS": str(max(cores // processes, 1)), **KEEP_MEMORY}
         return {name: os.environ.get(name, value) for name, value in defaults.items()}
 
     def _service(self, role: str, name: str, *arguments: str) -> list[str]:

@@ -55,6 +55,13 @@ def for_step(tails: Slots, stems: Slots, stem_of: Sequence[int]) -> Attention:
     return attend
 
 
+def for_copies(attend: Attention, firsts: Tensor, copies: Tensor) -> Attention:
+    """For the distinct rows among those of `attend`, each of which still fills its own tail."""
+    return lambda layer, queries, keys_values: attend(
+        layer, queries.index_select(0, copies), keys_values.index_select(0, copies)
+    ).index_select(0, firsts)
+
+
 def for_prefill(pasts: Sequence[Sequence[Tensor]], computed: Sequence[Tensor]) -> Attention:
     """Stretches lie end to end. Each follows the pieces of its past, and goes into `computed`."""
     lengths = [stretch.shape[2] for stretch in computed]

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from groupmesh.models.weights import Adapter, Weights
 from groupmesh.vision.sight import position_ids
+from groupmesh_services.engine.builtin.products import fits_halves, product_with
 
 # From a layer's number, queries [tokens, heads, width] and keys followed by values
 # [tokens, 2 * kv_heads, width], to the attention's output [tokens, heads * width].
@@ -34,7 +35,7 @@ class Deltas:
             ]
             down = torch.cat([right for _, right in pairs]).to(like)
             up = torch.block_diag(*(left * self.adapter.scale for left, _ in pairs)).to(like)
-            self._fused[widths] = (down, up) if len(down) else None
+            self._fused[widths] = (down.T.contiguous(), up.T.contiguous()) if len(down) else None
         return self._fused[widths]
 
 
@@ -43,16 +44,16 @@ Adapted = Sequence[tuple[Deltas, Tensor]]
 
 
 class Linear:
-    """On a CPU, oneDNN's own layout saves repacking the matrix for every product."""
+    """Several layers with one input, as one product."""
 
     def __init__(self, weights: Weights, *names: str) -> None:
         biases = [weights[f"{name}.bias"] for name in names if f"{name}.bias" in weights]
         matrices = [weights[f"{name}.weight"] for name in names]
         self._widths = tuple(zip(names, map(len, matrices), strict=True))
-        self._bias = torch.cat(biases) if biases else None
-        self._matrix = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
-        if _can_pack(self._matrix):
-            self._matrix = torch.ops.mkldnn._reorder_linear_weight(self._matrix, 32)
+        self._product = product_with(
+            torch.cat(matrices) if len(matrices) > 1 else matrices[0],
+            torch.cat(biases) if biases else None,
+        )
 
     def __call__(self, x: Tensor, adapted: Adapted = ()) -> Tensor:
         y = self._product(x)
@@ -60,28 +61,10 @@ class Linear:
             if factors := deltas.factors(self._widths, x):
                 down, up = factors
                 if len(places) == len(x):
-                    y.addmm_(functional.linear(x, down), up.T)
+                    y.addmm_(x @ down, up)
                 else:
-                    y.index_add_(
-                        0, places, functional.linear(functional.linear(x[places], down), up)
-                    )
+                    y.index_add_(0, places, x[places] @ down @ up)
         return y
-
-    def _product(self, x: Tensor) -> Tensor:
-        if not self._matrix.is_mkldnn:
-            return functional.linear(x, self._matrix, self._bias)
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._matrix, self._bias, "none", [], "")
-        return y
-
-
-def _can_pack(matrix: Tensor) -> bool:
-    if not matrix.is_cpu or not torch.backends.mkldnn.is_available():
-        return False
-    capabilities = torch.cpu.get_capabilities()
-    if capabilities["architecture"] != "x86_64":
-        return False
-    has_bfloat16 = bool(capabilities.get("avx512_bf16"))
-    return matrix.dtype == torch.float32 or (matrix.dtype == torch.bfloat16 and has_bfloat16)
 
 
 @dataclass(frozen=True)
@@ -106,6 +89,8 @@ class Decoder:
         self.width: int = language.layers[0].self_attn.head_dim
         self._epsilon = config.rms_norm_eps
         self._rotary = language.rotary_emb
+        #: If so, merging an adapter would lose the faster product.
+        self.base_fits_halves = fits_halves(language.layers[0].mlp.down_proj.weight.data)
         self._head_source: Tensor | None = None
         self._layers: list[_Layer] = []
 

@@ -73,5 +73,6 @@ class BuiltInEngine(Engine):
         dtype = pick_dtype(self._config.dtype, device)
         model = load_model(self.model, dtype, device, sees=family is not None)
         scheduler = Scheduler(model, self._config.engine, family)
+        scheduler.residency.load_base()
         log.info("%s on %s in %s", type(scheduler.runner).__name__, device, model.dtype)
         return scheduler

@@ -31,6 +31,11 @@ class Residency:
         self._asked: OrderedDict[Key, tuple[float, str]] = OrderedDict()
         self._shared_until = float("-inf")
 
+    def load_base(self) -> None:
+        """So that the first request does not wait for it."""
+        self._runner.load(self._base.under(PolicyVersion()))
+        self._merged, self._merged_adapter, self._merged_tower = _BASE, None, {}
+
     def admits(self, job: Job) -> bool:
         """Whether it can run beside the rows that there are."""
         return job.weights == self._merged or (
@@ -51,6 +56,8 @@ class Residency:
                 and not self._holds_full_weights
             ):
                 self._add(job, in_use)
+            elif self._tuned and self._tuned.leaves_adapters_apart and is_adapter(job.policy):
+                self._alone_beside_base(job)
             else:
                 self._merge(job)
         self._asked[key] = now, job.policy.run
@@ -99,6 +106,13 @@ class Residency:
         self._merged, self._merged_adapter = job.weights, adapter
         self._holds_full_weights = bool(policy.uri) and not is_adapter(policy)
 
+    def _alone_beside_base(self, job: Job) -> None:
+        assert self._tuned
+        self._tuned.clear()
+        self._tuned.adapters.clear()
+        self._merged_adapter, self._holds_full_weights = None, False
+        self._add(job, ())
+
     def _add(self, job: Job, in_use: Collection[Key]) -> None:
         assert self._tuned
         adapters = self._tuned.adapters
@@ -111,5 +125,4 @@ class Residency:
         if self._merged != _BASE:
             if self._merged and self._merged_adapter:
                 self._tuned.attach(self._merged, self._merged_adapter)
-            self._runner.load(self._base.under(PolicyVersion()))
-            self._merged, self._merged_adapter, self._merged_tower = _BASE, None, {}
+            self.load_base()

@@ -42,12 +42,16 @@ class _Row:
     # Of the first sampled token. Pictures may take fewer positions than tokens.
     position: int
     sampled: list[int]
+    # Equal for rows with the same prompt and the same tokens so far.
+    lineage: Hashable
 
 
 class TunedRunner:
     def __init__(self, model: Any, prefix_cache_bytes: int, axes: int = 1) -> None:
         self._axes = axes
         self._decoder = Decoder(model)
+        self.leaves_adapters_apart = self._decoder.base_fits_halves
+        self._lineages = itertools.count()
         self._shares_stems = model.device.type == "cpu"
         self._prefixes = PrefixCache(prefix_cache_bytes)
         self._rows: list[_Row] = []
@@ -111,7 +115,7 @@ class TunedRunner:
                 )
             job.cached_tokens = len(job.prompt) - computed.pop(prompt, 0) - computed.pop(stem, 0)
             position = int(positions(job.prompt, job.seen, self._axes).max()) + 1
-            self._rows.append(_Row(prompt, stem, ends[prompt], position, []))
+            self._rows.append(_Row(prompt, stem, ends[prompt], position, [], prompt))
         self._tails.extend([tails[prompt] for prompt in prompts])
         return self._decoder.logits(torch.stack([ends[prompt] for prompt in prompts]))
 
@@ -120,15 +124,25 @@ class TunedRunner:
         tails.reserve(len(rows), max(tails.lengths) + 1, tails[0])
         slot_of = {stem: slot for slot, stem in enumerate(self._stem_ends)}
         stem_of = [slot_of[row.stem] for row in rows] if slot_of else []
-        places = self._tensor([row.position + len(row.sampled) for row in rows])
         attend = attention.for_step(tails, self._stems, stem_of)
-        adapted = self._adapted([row.prompt for row in rows], [1] * len(rows))
-        embedded = self._decoder.embedding[self._tensor(tokens)]
+        # Samples that have not yet parted are computed once.
+        leaders: dict[Hashable, int] = {}
+        led_by = [leaders.setdefault((row.lineage, tokens[n]), n) for n, row in enumerate(rows)]
+        lineages = {leader: next(self._lineages) for leader in leaders.values()}
+        distinct, copies = [rows[n] for n in lineages], None
+        if len(distinct) < len(rows):
+            firsts, copies = self._tensor(led_by).unique(return_inverse=True)
+            attend = attention.for_copies(attend, firsts, copies)
+        places = self._tensor([row.position + len(row.sampled) for row in distinct])
+        adapted = self._adapted([row.prompt for row in distinct], [1] * len(distinct))
+        embedded = self._decoder.embedding[self._tensor([tokens[n] for n in lineages])]
         hidden = self._decoder.hidden(embedded, places.expand(self._axes, -1), attend, adapted)
         for index, (row, token) in enumerate(zip(rows, tokens, strict=True)):
             row.sampled.append(token)
+            row.lineage = lineages[led_by[index]]
             tails.lengths[index] += 1
-        return self._decoder.logits(hidden)
+        logits = self._decoder.logits(hidden)
+        return logits if copies is None else logits[copies]
 
     def keep(self, rows: Sequence[int]) -> None:
         slot_of, is_sound = {stem: slot for slot, stem in enumerate(self._stem_ends)}, True

@@ -1,0 +1,48 @@
+"""Multiplies a few rows by a fixed matrix, in the fastest way that this hardware has."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Product = Callable[[Tensor], Tensor]
+# Half of float16's smallest step, which only weights that are next to 0 lose.
+_UNDERFLOW = 2.0**-25
+
+
+def product_with(matrix: Tensor, bias: Tensor | None) -> Product:
+    """On a CPU, a kernel's own layout saves repacking the matrix for every product."""
+    if fits_halves(matrix):
+        with warnings.catch_warnings(action="ignore"):
+            halves = torch.ops.quantized.linear_prepack_fp16(matrix, bias)
+        return lambda x: torch.ops.quantized.linear_dynamic_fp16(x, halves)
+    if _suits_onednn(matrix):
+        packed = torch.ops.mkldnn._reorder_linear_weight(matrix, 32)
+        return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+    return partial(functional.linear, weight=matrix, bias=bias)
+
+
+def fits_halves(matrix: Tensor) -> bool:
+    """Most checkpoints were saved in 16 bits. FBGEMM keeps them so and computes in float32, which
+    gives the same result from half of the memory traffic."""
+    has_kernel = matrix.is_cpu and torch.backends.quantized.engine in ("x86", "fbgemm")
+    if not has_kernel or matrix.dtype != torch.float32:
+        return False
+    if not torch.cpu.get_capabilities().get("avx2"):
+        return False
+    return all(
+        (rows.half().float() - rows).abs_().max() <= _UNDERFLOW for rows in matrix.split(256)
+    )
+
+
+def _suits_onednn(matrix: Tensor) -> bool:
+    if not matrix.is_cpu or not torch.backends.mkldnn.is_available():
+        return False
+    capabilities = torch.cpu.get_capabilities()
+    if capabilities["architecture"] != "x86_64":
+        return False
+    has_bfloat16 = bool(capabilities.get("avx512_bf16"))
+    return matrix.dtype == torch.float32 or (matrix.dtype == torch.bfloat16 and has_bfloat16)

@@ -5,7 +5,8 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 DATA ?=
 
 .PHONY: demo test lint proto check-proto promises docs bench bench-learning check-docs check-journeys \
-  check-vllm check-plan-execute chaos check-clients check-deploy check-doctor check-ui
+  check-vllm check-plan-execute chaos check-clients check-deploy check-doctor check-ui \
+  bench-gpu check-gpu has-gpu
 
 demo: .venv/.base
 	$(BIN)/groupmesh demo
@@ -36,7 +37,7 @@ promises: .venv/.dev .venv-proto/.tools
 docs: .venv/.base
 	$(BIN)/python scripts/config_reference.py > docs/config.md
 
-bench: .venv/.bench
+bench: .venv/.bench .venv-vllm/.installed
 	$(BIN)/python -m benchmarks.advantages
 	$(BIN)/python -m benchmarks.dataset_loading
 	$(BIN)/python -m benchmarks.rewards
@@ -48,7 +49,20 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.routing
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.coordinator
-	$(BIN)/python -m benchmarks.step_time $(DATA)
+	$(BIN)/python -m benchmarks.speed $(DATA)
+
+# TRL has to share vLLM's environment to run it in its own process.
+bench-gpu: has-gpu .venv/.bench .venv-vllm/.installed
+	.venv-vllm/bin/pip install --quiet trl==1.20.0 peft docstring-parser math-verify pyarrow
+	.venv-vllm/bin/pip install --quiet --no-deps --editable .
+	$(BIN)/python -m benchmarks.speed gpu --trl '{}' $(DATA)
+
+check-gpu: has-gpu .venv/.dev .venv-vllm/.installed
+	GROUPMESH_TEST_VLLM=$(CURDIR)/.venv-vllm/bin/vllm $(BIN)/pytest --verbose -m "" \
+	  tests/services/engine/test_*contract.py tests/gpu
+
+has-gpu:
+	@nvidia-smi --list-gpus || { echo "this needs an NVIDIA GPU" >&2; exit 1; }
 
 bench-learning: .venv/.base
 	$(BIN)/python -m benchmarks.learning $(DATA)

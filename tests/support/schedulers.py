@@ -14,8 +14,8 @@ from tests.support.gradients import CPU
 class Driver:
     """Steps an engine's scheduler from the test's own thread."""
 
-    def __init__(self, folder, dtype=torch.float32, sees=None, **settings):
-        model = load_model(folder, dtype, CPU, sees=bool(sees))
+    def __init__(self, folder, dtype=torch.float32, sees=None, device=CPU, **settings):
+        model = load_model(folder, dtype, device, sees=bool(sees))
         self.scheduler = Scheduler(model, EngineSettings(**settings), sees)
         self.jobs = []
 

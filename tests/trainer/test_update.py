@@ -1,16 +1,15 @@
 import math
-from torch.nn.functional import scaled_dot_product_attention
-from groupmesh_trainer import packing
 import multiprocessing
 
 import pytest
 import torch
 from peft import PeftModel
+from torch.nn.functional import scaled_dot_product_attention
 
 from groupmesh.errors import UserError
 from groupmesh.runs.checkpoints import latest_checkpoint
 from groupmesh.v1.types_pb2 import Group, PolicyVersion
-from groupmesh_trainer import log_probs
+from groupmesh_trainer import log_probs, packing
 from groupmesh_trainer.episodes import to_episodes
 from groupmesh_trainer.optimizer import learning_rate
 from groupmesh_trainer.packing import Pack

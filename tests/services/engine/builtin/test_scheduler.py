@@ -206,3 +206,35 @@ def test_weights_that_have_diverged_fail_only_their_own_requests(tiny, tmp_path)
     driver.advance()
     assert results[0][0].code == grpc.StatusCode.FAILED_PRECONDITION
     assert results[1][0].token_ids == expected.token_ids and results[2][0].finish_reason
+
+
+@pytest.mark.parametrize("architecture", TUNED)
+def test_a_checkpoint_of_16_bits_is_computed_in_32_beside_its_adapters(
+    tiny, tmp_path, architecture
+):
+    folder = shutil.copytree(tiny(architecture), tmp_path / "model")
+    plain_model(folder).bfloat16().save_pretrained(folder)
+    driver, learner = Driver(folder), make_learner(folder, trainer__learning_rate=0.01)
+    if not driver.scheduler.runner.leaves_adapters_apart:
+        pytest.skip("this CPU has no such kernel")
+    whole = make_learner(folder, trainer__lora=None, trainer__learning_rate=0.01)
+    for step, trained in enumerate([learner, learner, whole, learner]):
+        trained.step = 0
+        trained.learn(random_groups())
+        policy = trained.publish(tmp_path / str(step), pb.PolicyVersion(step=step))
+        assert gap(trained, [5, 6], driver.sample([5, 6], 20, policy=policy)) < 1e-4
+        assert len(driver.scheduler.runner.adapters) == (trained is learner)
+
+
+def test_samples_that_have_not_parted_are_computed_once_and_draw_as_they_would_alone(tiny):
+    driver, computed = Driver(tiny()), []
+    decoder = driver.scheduler.runner._decoder
+    logits, decoder.logits = decoder.logits, lambda x: computed.append(len(x)) or logits(x)
+    asked = [([5, 6 + seed % 2], 6 + seed, seed, 0.05) for seed in range(12)]
+    together = [driver.submit(*arguments) for arguments in asked]
+    driver.advance()
+    assert sum(computed) < 0.9 * sum(len(result.token_ids) for (result,) in together)
+    for arguments, (result,) in zip(asked, together, strict=True):
+        alone = driver.sample(*arguments)
+        assert result.token_ids == alone.token_ids
+        assert list(result.logprobs) == pytest.approx(list(alone.logprobs), abs=1e-3)

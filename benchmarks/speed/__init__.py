@@ -1,0 +1,1 @@
+"""How fast a run is, beside its peers. docs/speed.md has the method and the figures."""

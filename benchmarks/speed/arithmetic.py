@@ -1,0 +1,95 @@
+"""The arithmetic task beside TRL: a step's time, where it goes, and the time to 35% accuracy."""
+
+import math
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from benchmarks.common import arithmetic_config
+from benchmarks.speed import runs
+from benchmarks.speed.plot import plot_accuracy
+from benchmarks.speed.results import Result, mean
+from groupmesh.config import load_config
+from groupmesh.data.copying import copy_rows
+from groupmesh.evaluation import Evaluator
+from groupmesh.local.mesh import Mesh
+from groupmesh.local.preflight import pin_model
+from groupmesh.runs.checkpoints import versions
+from groupmesh.runs.policies import read_policy, seal_policy
+from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA, PolicyVersion
+
+GOAL, TIMED_STEPS, EVERY = 0.35, 10, 2
+Curve = list[tuple[float, float]]
+
+
+def measure(folder: Path, arguments: Namespace) -> Iterator[Result]:
+    config, steps = arithmetic_config(folder, arguments.data), f"trainer.steps={arguments.steps}"
+    kept = f"trainer.checkpoint_every={EVERY}", "trainer.keep_checkpoints=1000"
+    ours = runs.ours(config, "ours", steps, *kept)
+    peer = runs.trl(config, "trl", arguments.trl, steps)
+    first, theirs = ours.steps[:TIMED_STEPS], peer.steps[:TIMED_STEPS]
+    figures = "; ".join(
+        f"{name} {mean(part, 'seconds'):.2f} s, {mean(part, 'sampled_tokens'):.0f} tokens sampled, "
+        f"{mean(part, 'trained_tokens'):.0f} trained, {run.peak_gb:.2f} GB"
+        for name, part, run in (("groupmesh", first, ours), ("TRL", theirs, peer))
+    )
+    step = mean(first, "seconds")
+    yield Result("An arithmetic step", figures, mean(theirs, "seconds") / step, 6)
+
+    parts = {
+        name: mean(first, f"{name}_seconds")
+        for name in ("sampling", "update", "scoring", "publish")
+    }
+    parts["queues"] = step - sum(parts.values())
+    figures = ", ".join(f"{name} {seconds:.3f} s" for name, seconds in parts.items())
+    share = 100 * (step - parts["sampling"] - parts["update"]) / step
+    yield Result("Neither sampling nor update", figures, share, 5, "%", at_most=True)
+
+    began = ours.ends[0] - first[0]["seconds"]
+    figures = f"It began at {began:.1f} s. TRL's ended at {peer.ends[0]:.1f} s"
+    yield Result("To the first step's end", figures, ours.ends[0], 20, " s", at_most=True)
+
+    curves = _curves(config, ours, peer)
+    plot_accuracy(curves, GOAL, arguments.plot)
+    reached = {name: _reached(curve) for name, curve in curves.items()}
+    figures = "; ".join(
+        f"{name} " + ", ".join(f"{accuracy:.1%} at {at:.0f} s" for at, accuracy in curve)
+        for name, curve in curves.items()
+    )
+    # If TRL never got there, it would have taken at least as long as it ran.
+    yield Result(
+        f"To {GOAL:.0%}", figures, min(reached["TRL"], peer.ends[-1]) / reached["groupmesh"], 4
+    )
+
+
+def _reached(curve: Curve) -> float:
+    return next((at for at, accuracy in curve if accuracy >= GOAL), math.inf)
+
+
+def _curves(path: Path, ours: runs.Run, peer: runs.Run) -> dict[str, Curve]:
+    """Both are evaluated afterwards, by the same engine, so that neither pays for it."""
+    config, rows = load_config(path, []), path.with_name("held-out.jsonl")
+    copy_rows(config.data.eval, config, rows)
+    pin_model(config)
+    saved = dict(versions(ours.folder / "checkpoints"))
+    with Mesh(path.parent, path.with_name("logs"), queues=False) as mesh:
+        mesh.start_reward(config)
+        mesh.start_agents(config)
+        mesh.start_engines(config)
+        evaluator = Evaluator(config, rows, mesh.address["agent_loop"], mesh.address["reward"])
+
+        def accuracy(policy: PolicyVersion) -> float:
+            return mesh.supervisor.watch(evaluator.evaluate(policy))["accuracy"]
+
+        def curve(run: runs.Run, policy_at: Callable[[int], PolicyVersion]) -> Curve:
+            points = [(0.0, base)]
+            for step in range(EVERY, len(run.ends) + 1, EVERY):
+                if points[-1][1] < GOAL:
+                    points.append((run.ends[step - 1], accuracy(policy_at(step))))
+            return points
+
+        base, adapter = accuracy(PolicyVersion()), PolicyVersion(kind=WEIGHTS_KIND_LORA)
+        return {
+            "groupmesh": curve(ours, lambda step: read_policy(saved[step] / "weights")),
+            "TRL": curve(peer, lambda step: seal_policy(peer.folder / f"adapters/{step}", adapter)),
+        }

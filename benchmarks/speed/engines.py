@@ -1,0 +1,82 @@
+"""The built-in engine beside vLLM: 4 prompts, 8 samples of each, 128 tokens in every sample."""
+
+import itertools
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from benchmarks.common import arithmetic_config
+from benchmarks.speed.results import Result
+from groupmesh import rpc
+from groupmesh.config import Config, load_config
+from groupmesh.local.mesh import Mesh, scratch_folder
+from groupmesh.local.preflight import pin_model
+from groupmesh.v1.generation_pb2 import GenerateRequest
+from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
+from groupmesh.v1.types_pb2 import PolicyVersion
+from groupmesh_trainer.learner import Learner
+from groupmesh_trainer.ranks import Ranks
+
+SAMPLES, TOKENS, PROMPT = 32, 128, 40
+_STARTS = itertools.count(1000, 100)  # So that no prompt is cached.
+
+
+async def _seconds(address: str, policy: PolicyVersion, samples: int, tokens: int) -> float:
+    start, sampling = next(_STARTS), {"temperature": 1, "top_p": 1, "max_tokens": tokens}
+    requests = [
+        GenerateRequest(
+            token_ids=range(start + n // 8, start + n // 8 + PROMPT),
+            sampling=sampling,
+            policy=policy,
+            seed=n,
+        )
+        for n in range(samples)
+    ]
+    async with rpc.connect(address) as channel:
+        stub, started = GenerationServiceStub(channel), time.monotonic()
+        replies = await rpc.gather(rpc.collect(stub.Generate, request) for request in requests)
+    assert sum(len(reply.token_ids) for (reply,) in replies) == samples * tokens
+    return time.monotonic() - started
+
+
+def _rates(config: Config, adapter: PolicyVersion) -> tuple[list[float], float]:
+    """Tokens a second without and with the adapter, and the seconds that taking it up costs."""
+    with scratch_folder() as scratch, Mesh(scratch, scratch / "logs", queues=False) as mesh:
+        mesh.start_engines(config)
+        mesh.wait_for("engine", "gateway")
+
+        def seconds(policy: PolicyVersion, samples: int = 1, tokens: int = 1) -> float:
+            return mesh.supervisor.watch(_seconds(mesh.address["gateway"], policy, samples, tokens))
+
+        seconds(PolicyVersion(), SAMPLES, 4)
+        plain = seconds(PolicyVersion(), SAMPLES, TOKENS)
+        loading = seconds(adapter) - seconds(adapter)
+        adapted = seconds(adapter, SAMPLES, TOKENS)
+    return [SAMPLES * TOKENS / taken for taken in (plain, adapted)], loading
+
+
+def measure(folder: Path, arguments: Namespace) -> Iterator[Result]:
+    def config(*overrides: str) -> Config:
+        loaded = load_config(
+            arithmetic_config(folder, None), ["rollout.response_length=128", *overrides]
+        )
+        pin_model(loaded)
+        return loaded
+
+    learner = Learner(config("engine.kind=builtin"), Ranks(torch.device("cpu")))
+    for name, parameter in learner.policy.parameters.items():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.002)
+    adapter = learner.publish(folder / "adapter", PolicyVersion())
+    del learner
+    ours, loading = _rates(config("engine.kind=builtin"), adapter)
+    theirs, _ = _rates(
+        config("engine.kind=vllm", f"engine.command={arguments.vllm.absolute()}"), adapter
+    )
+    for work, own, peer, target in zip(("without", "with"), ours, theirs, (1, 3), strict=True):
+        figures = f"{own:.0f} tokens a second, and vLLM {peer:.0f}"
+        figures += f". Ours takes up a new adapter in {loading:.2f} s" if work == "with" else ""
+        yield Result(f"The engine {work} an adapter", figures, own / peer, target)

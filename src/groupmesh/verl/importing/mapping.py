@@ -6,7 +6,7 @@ from typing import Any
 from groupmesh.config.algorithm import FIXED_AGGREGATION
 from groupmesh.config.section import as_list
 from groupmesh.data.rows import PROMPT_KEYS
-from groupmesh.data.sources import read_files
+from groupmesh.data.sources import read_records
 from groupmesh.errors import UserError
 from groupmesh.verl.importing.draft import Draft, as_text
 from groupmesh.verl.importing.keys import ACTOR, MODEL, ROLLOUT
@@ -212,7 +212,7 @@ def _schedule(draft: Draft) -> None:
     else:
         try:
             files = [os.path.expanduser(as_text(f)) for f in as_list(draft.get("data.train_files"))]
-            rows = sum(1 for _, records in read_files(files, [PROMPT_KEYS]) for _ in records)
+            rows = sum(1 for _ in read_records(files, [PROMPT_KEYS]))
         except UserError:
             advice = "epochs * rows // rollout.prompts_per_step, as the rows cannot be read here"
             draft.judge("unsupported", f"set trainer.steps to {advice}", epochs)

@@ -17,7 +17,9 @@ from groupmesh.verl.importing.shell_words import gaps, known, without_gaps
 Verdict = Literal["mapped", "unnecessary", "unsupported"]
 _OVERRIDE = re.compile(r"(?P<sign>\+{0,2}|~)(?P<key>[\w./@-]+)(?:=(?P<value>.*))?", re.DOTALL)
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_PIECE = re.compile(rf"\s*({_QUOTED}|[\[\]{{}},]|(?:\$\{{[^}}]*\}}|\\.|[^\[\]{{}},])+)", re.DOTALL)
+_BARE = r"(?:\$\{[^}]*\}|\\.|[^\[\]{},])+"
+# A dict's key stays with its value, so that quotes after it are seen as such.
+_PIECE = re.compile(rf"\s*((?:[\w.-]+\s*:\s*)?(?:{_QUOTED})|[\[\]{{}},]|{_BARE})", re.DOTALL)
 _DIGITS = r"[0-9](?:_?[0-9]){0,30}"
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9](?:_?[0-9]){0,30})")
 _FLOAT = re.compile(

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from groupmesh.config import load_config
@@ -212,6 +212,7 @@ def in_hydra(value):
 
 @seeded
 @given(values)
+@example({"a": "}", "b": ["{", "x:'"]})
 def test_values_come_back_from_hydras_grammar(value):
     assert parse_value(in_hydra(value)) == value
 

@@ -2,6 +2,7 @@ import json
 
 from groupmesh.runs.directory import RunDescription, RunDirectory
 from groupmesh.runs.episodes import EpisodeWriter, kept_steps, read_step, step_file
+from groupmesh.ui.sources import Folders
 from groupmesh.ui.views import group_view, run_view
 from tests.looking.conftest import HOSTILE
 from tests.support.builders import make_config, random_groups
@@ -52,10 +53,8 @@ def test_the_oldest_steps_go_and_a_resume_rolls_back(tmp_path):
 def test_an_empty_run_and_a_half_written_line_are_no_error(tmp_path):
     (directory := RunDirectory(tmp_path)).write(RunDescription(make_config(), ""))
     directory.metrics.write_text('{"step": 1, "rew')
-    assert (
-        run_view(directory)["step"] == 0
-        and not group_view(directory, directory, 1, None)["episodes"]
-    )
+    (name,) = (source := Folders([tmp_path])).runs()
+    assert run_view(directory)["step"] == 0 and not group_view(source, name, 1, None)["episodes"]
     assert (
         "No step" in groupmesh("doctor", tmp_path).stdout
         and not groupmesh("episodes", tmp_path).stdout

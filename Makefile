@@ -4,7 +4,8 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Further arguments for the benchmarks that train, such as DATA="--data folder".
 DATA ?=
 
-.PHONY: demo test lint proto check-proto promises docs bench bench-learning check-docs check-journeys \
+.PHONY: demo test lint proto check-proto promises docs bench bench-learning \
+  check-restarts check-docs check-journeys \
   check-vllm check-plan-execute chaos check-clients check-deploy check-doctor check-ui \
   bench-gpu check-gpu has-gpu
 
@@ -66,6 +67,9 @@ has-gpu:
 
 bench-learning: .venv/.base
 	$(BIN)/python -m benchmarks.learning $(DATA)
+
+check-restarts: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m restarts
 
 check-docs: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 -m long tests/docs

@@ -18,7 +18,7 @@ torch.set_num_threads(1)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Fixtures that are slow to make. The tests that share one stay on one worker.
-SHARED = ("mesh", "healthy", "trained")
+SHARED = ("mesh", "healthy", "trained", "process")
 
 
 @pytest.hookimpl(tryfirst=True)

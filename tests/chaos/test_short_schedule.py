@@ -1,5 +1,7 @@
 import random
 
+import pytest
+
 from tests.chaos.faults import run_schedule
 
 SCHEDULE = [
@@ -12,6 +14,7 @@ SCHEDULE = [
 ]
 
 
+@pytest.mark.restarts
 def test_every_slot_is_trained_once_whatever_crashes(tiny, tmp_path):
     recoveries, steps = run_schedule(tmp_path, tiny(), random.Random(0), SCHEDULE, resume=False)
     assert len(recoveries) == len(SCHEDULE) and steps > 3 * len(SCHEDULE)

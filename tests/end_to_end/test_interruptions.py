@@ -53,6 +53,7 @@ def only(processes, module):
     return found
 
 
+@pytest.mark.restarts
 def test_any_way_of_stopping_leaves_nothing_behind_and_resumes(tiny, tmp_path, start):
     project, reached = Project(tmp_path, tiny()), 0
 

@@ -102,6 +102,7 @@ def test_a_moved_run_with_a_damaged_checkpoint_resumes_from_the_one_before(train
     assert [line["step"] for line in project.lines("eval")] == [0, 8, 13]
 
 
+@pytest.mark.restarts
 def test_two_ranks_and_two_engines_give_the_same_first_step(trained, tiny, tmp_path):
     project = Project(tmp_path, tiny(), trainer__processes=2, engine__replicas=2, eval__every=2)
     project.train()
@@ -163,6 +164,7 @@ def test_plug_ins_with_stale_samples_redraws_and_a_template_file(tiny, tmp_path)
     assert sum(line["groups_redrawn"] for line in metrics) == 12
 
 
+@pytest.mark.restarts
 def test_a_broken_reward_stops_the_run_and_a_fixed_one_goes_on(tiny, tmp_path):
     project = Project(tmp_path, tiny())
     working = (tmp_path / "reward.py").read_text()

@@ -5,6 +5,7 @@ import sys
 
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Image
+from mcp.types import EmbeddedResource, TextResourceContents
 
 server = MCPServer("tides")
 
@@ -22,7 +23,11 @@ def tide(port: str) -> str:
 @server.tool()
 def chart(png: str) -> list:
     """Sends a picture back."""
-    return ["The chart:", Image(data=bytes.fromhex(png), format="png")]
+    caption = TextResourceContents(uri="tides://caption", text="The chart:")
+    return [
+        EmbeddedResource(type="resource", resource=caption),
+        Image(data=bytes.fromhex(png), format="png"),
+    ]
 
 
 @server.tool()

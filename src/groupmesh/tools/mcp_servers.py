@@ -65,7 +65,10 @@ class McpServer(ToolSource):
             if part.type == "image"
         ]
         others = (part for part in result.content if part.type != "image")
-        text = "\n".join(getattr(part, "text", f"[{part.type} left out]") for part in others)
+        text = "\n".join(
+            getattr(getattr(part, "resource", part), "text", f"[{part.type} left out]")
+            for part in others
+        )
         if not text and not images:
             text = json.dumps(result.structured_content, ensure_ascii=False)
         if result.is_error:

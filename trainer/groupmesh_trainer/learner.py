@@ -9,6 +9,7 @@ from torch import Tensor
 
 from groupmesh.config import Config
 from groupmesh.hardware import engine_kind
+from groupmesh.models.loading import one_thread
 from groupmesh.runs.checkpoints import Checkpoint, commit_checkpoint, prune_checkpoints
 from groupmesh.runs.policies import weights_file
 from groupmesh.runs.storage import commit
@@ -33,8 +34,9 @@ class Learner:
     def __init__(self, config: Config, ranks: Ranks) -> None:
         load_plugins(config.algorithm)
         self._config, self._ranks = config, ranks
-        self.policy = Policy(config, ranks)
-        self.optimizer = Optimizer(self.policy, config.trainer, ranks)
+        with one_thread():
+            self.policy = Policy(config, ranks)
+            self.optimizer = Optimizer(self.policy, config.trainer, ranks)
         self.saver = Saver()
         self._updater = Updater(self.policy, self.optimizer, config, ranks)
         self._latest: list[Episode] = []

@@ -1,5 +1,7 @@
 """Loads a causal model onto the hardware that is here."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,18 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
         capabilities = torch.cpu.get_capabilities()
         native = any(capabilities.get(flag) for flag in ("avx512_bf16", "amx_bf16"))
     return torch.bfloat16 if native else torch.float32
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For loading, when other processes are starting too. Threads that wait for each other on
+    busy cores take several times as long as one."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def load_model(

@@ -9,8 +9,18 @@ from torch.nn.functional import scaled_dot_product_attention
 from groupmesh_services.engine.builtin.decoder import Attention
 from groupmesh_services.engine.builtin.slots import Slots
 
-# It also returns each query's log-sum-exp, with which two parts of a context can be joined.
-_with_totals = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+def _with_totals(queries: Tensor, cached: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """On a CPU. It also gives each query's log-sum-exp, to join two parts of a context with."""
+    keys, values = cached[:, 0::2], cached[:, 1::2]
+    if queries.dtype != torch.float32:
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        output, totals = flash(queries, keys, values, attn_mask=mask)
+        return output, totals
+    # For so few queries, that kernel's threads contend, and it takes two to four times as long.
+    scores = torch.add(mask, queries @ keys.mT, alpha=queries.shape[-1] ** -0.5)
+    weights = scores.softmax(-1)
+    return weights @ values, scores.amax(-1) - weights.amax(-1).log()
 
 
 def for_step(tails: Slots, stems: Slots, stem_of: Sequence[int]) -> Attention:
@@ -20,14 +30,19 @@ def for_step(tails: Slots, stems: Slots, stem_of: Sequence[int]) -> Attention:
     ends = torch.tensor(tails.lengths, device=device)
     tail_mask, kv_heads = tails.mask(extra=1), tails.tensor.shape[2] // 2
 
-    def own(layer: int, queries: Tensor, keys_values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def own(layer: int, queries: Tensor, keys_values: Tensor) -> tuple[Tensor, Tensor]:
         tails.tensor[layer][every_row, :, ends] = keys_values
-        keys, values = tails.tensor[layer, :count, :, : tail_mask.shape[-1]].chunk(2, 1)
+        cached = tails.tensor[layer, :count, :, : tail_mask.shape[-1]]
         # The heads that share a key head pose as positions, so that it is read once.
-        return queries.unflatten(1, (kv_heads, -1)), keys, values
+        return queries.unflatten(1, (kv_heads, -1)), cached
+
+    def without_stems(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
+        grouped, cached = own(layer, queries, keys_values)
+        keys, values = cached[:, 0::2], cached[:, 1::2]
+        return scaled_dot_product_attention(grouped, keys, values, tail_mask).flatten(1)
 
     if not stems.lengths:
-        return lambda *given: scaled_dot_product_attention(*own(*given), tail_mask).flatten(1)
+        return without_stems
 
     members: list[list[int]] = [[] for _ in stems.lengths]
     for row, stem in enumerate(stem_of):
@@ -41,13 +56,13 @@ def for_step(tails: Slots, stems: Slots, stem_of: Sequence[int]) -> Attention:
     stem_mask = stems.mask()
 
     def attend(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
-        grouped, keys, values = own(layer, queries, keys_values)
-        near, near_total = _with_totals(grouped, keys, values, attn_mask=tail_mask)
-        keys, values = stems.tensor[layer, : len(members), :, : stem_mask.shape[-1]].chunk(2, 1)
+        grouped, cached = own(layer, queries, keys_values)
+        near, near_total = _with_totals(grouped, cached, tail_mask)
+        cached = stems.tensor[layer, : len(members), :, : stem_mask.shape[-1]]
         together = grouped[seats].transpose(1, 2).flatten(2, 3)
         far, far_total = (
             part.unflatten(2, (most, -1))[stem_index, :, seat_index]
-            for part in _with_totals(together, keys, values, attn_mask=stem_mask)
+            for part in _with_totals(together, cached, stem_mask)
         )
         share = torch.sigmoid(far_total - near_total)[..., None]
         return torch.lerp(near.float(), far.float(), share).to(near.dtype).flatten(1)
@@ -81,7 +96,7 @@ def for_prefill(pasts: Sequence[Sequence[Tensor]], computed: Sequence[Tensor]) -
         for past, stretch, mask, q, kv in zip(pasts, computed, masks, *parts, strict=True):
             stretch[layer] = kv.transpose(0, 1)
             seen = torch.cat([piece[layer] for piece in (*past, stretch)], 1)
-            keys, values = seen[None].chunk(2, 1)
+            keys, values = seen[None, 0::2], seen[None, 1::2]
             output = scaled_dot_product_attention(
                 q.transpose(0, 1)[None], keys, values, mask, is_causal=mask is None, enable_gqa=True
             )

@@ -12,7 +12,7 @@ from groupmesh.models.weights import Adapter, Weights
 from groupmesh.vision.sight import position_ids
 from groupmesh_services.engine.builtin.products import fits_halves, product_with
 
-# From a layer's number, queries [tokens, heads, width] and keys followed by values
+# From a layer's number, queries [tokens, heads, width] and keys and values in turn
 # [tokens, 2 * kv_heads, width], to the attention's output [tokens, heads * width].
 Attention = Callable[[int, Tensor, Tensor], Tensor]
 
@@ -126,7 +126,8 @@ class Decoder:
             qk = qkv[:, : self.heads + self.kv_heads]
             rotating = qk if layer.head_norm is None else self._normed(qk, None) * layer.head_norm
             torch.addcmul(rotating * cos, rotating.roll(half, -1), sin, out=qk)
-            x += layer.out(attend(index, qkv[:, : self.heads], qkv[:, self.heads :]), adapted)
+            keys_values = qkv[:, self.heads :].unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+            x += layer.out(attend(index, qkv[:, : self.heads], keys_values), adapted)
             gate, up = layer.gate_up(self._normed(x, layer.mlp_norm), adapted).chunk(2, -1)
             x += layer.down(functional.silu(gate).mul_(up), adapted)
         return x

@@ -10,7 +10,7 @@ from typing import Any
 from groupmesh.config import Config
 from groupmesh.engines import Engine
 from groupmesh.errors import GroupmeshError, describe
-from groupmesh.models.loading import load_model, pick_device, pick_dtype
+from groupmesh.models.loading import load_model, one_thread, pick_device, pick_dtype
 from groupmesh.v1.engines_pb2 import EngineStatus
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.types_pb2 import PolicyVersion
@@ -67,6 +67,7 @@ class BuiltInEngine(Engine):
     async def _between_batches(self, work: Callable[[], Any]) -> None:
         await asyncio.wrap_future(self.scheduler.call(work))
 
+    @one_thread()
     def _build(self) -> Scheduler:
         device = pick_device(self._index)
         family = family_of(self.model, self._config.vision.family)

@@ -9,7 +9,8 @@ _LENGTH_STEP = 64
 
 
 class Slots:
-    """A stretch is [layers, keys' heads then values' heads, positions, width]."""
+    """A stretch is [layers, heads, positions, width]. Each head of keys is followed by its values,
+    so that the keys of all slots are evenly spaced, as a batched product needs them."""
 
     def __init__(self, slot_step: int, spare_length: int = _LENGTH_STEP) -> None:
         self._slot_step, self._spare_length = slot_step, spare_length

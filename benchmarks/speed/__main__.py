@@ -18,7 +18,7 @@ _ON_A_CPU = {
 }
 _PARTS = _ON_A_CPU | {"gpu": "gsm8k:on_a_gpu"}
 # The fastest of those that docs/speed.md lists.
-_TRL = {"per_device_train_batch_size": 8}
+_TRL = {"per_device_train_batch_size": 8, "cache_implementation": "static"}
 
 
 def main() -> None:
@@ -31,7 +31,7 @@ def main() -> None:
         "--trl", type=json.loads, default=_TRL, help="GRPOConfig's options, as JSON"
     )
     parser.add_argument("--steps", type=int, default=16, help="of the arithmetic task")
-    parser.add_argument("--gsm8k-steps", type=int, default=2)
+    parser.add_argument("--gsm8k-steps", type=int, default=1)
     parser.add_argument("--gpu-model", default="Qwen/Qwen2.5-0.5B-Instruct")
     parser.add_argument("--plot", type=Path, default=Path("runs/accuracy.png"))
     arguments = parser.parse_args()

@@ -25,15 +25,20 @@ class Measured:
 
 
 def measure(command: list[str], log: Path) -> Measured:
-    """Memory is summed over all processes, with each shared page counted once (PSS)."""
-    started, peak = time.monotonic(), 0
+    """Memory is summed over all processes, with each shared page counted once (PSS).
+
+    Reading that walks every page and slows the command, so it is read only at each new high of
+    the plain resident sizes.
+    """
+    started, peak, high = time.monotonic(), 0, 0
     output = log.with_suffix(".out")
     with log.open("w") as errors, output.open("w") as results:
         process = psutil.Popen(command, stdout=results, stderr=errors)
         while process.poll() is None:
             with suppress(psutil.Error):
                 members = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_full_info().pss for member in members))
+                if (resident := sum(m.memory_info().rss for m in members)) > 1.01 * high:
+                    high, peak = resident, max(peak, sum(m.memory_full_info().pss for m in members))
             with suppress(psutil.TimeoutExpired):
                 process.wait(0.5)
     if process.wait():

@@ -40,7 +40,7 @@ def measure(command: list[str], log: Path) -> Measured:
                 if (resident := sum(m.memory_info().rss for m in members)) > 1.01 * high:
                     high, peak = resident, max(peak, sum(m.memory_full_info().pss for m in members))
             with suppress(psutil.TimeoutExpired):
-                process.wait(0.5)
+                process.wait(1)
     if process.wait():
         raise subprocess.SubprocessError(f"{command} failed:\n{log.read_text()[-3000:]}")
     return Measured(time.monotonic() - started, peak / 1e9, output.read_text())

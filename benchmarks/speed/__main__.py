@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument(
         "--trl", type=json.loads, default=_TRL, help="GRPOConfig's options, as JSON"
     )
-    parser.add_argument("--steps", type=int, default=16, help="of the arithmetic task")
+    parser.add_argument("--steps", type=int, default=10, help="of the arithmetic task")
     parser.add_argument("--gsm8k-steps", type=int, default=1)
     parser.add_argument("--gpu-model", default="Qwen/Qwen2.5-0.5B-Instruct")
     parser.add_argument("--plot", type=Path, default=Path("runs/accuracy.png"))

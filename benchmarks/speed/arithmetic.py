@@ -2,7 +2,7 @@
 
 import math
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.common import arithmetic_config
@@ -14,18 +14,17 @@ from groupmesh.data.copying import copy_rows
 from groupmesh.evaluation import Evaluator
 from groupmesh.local.mesh import Mesh
 from groupmesh.local.preflight import pin_model
-from groupmesh.runs.checkpoints import versions
-from groupmesh.runs.policies import read_policy, seal_policy
+from groupmesh.runs.policies import seal_policy
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA, PolicyVersion
 
-GOAL, TIMED_STEPS, EVERY = 0.35, 10, 2
+GOAL, TIMED_STEPS = 0.35, 10
+EVALUATED = (1, 2, 4, 10, 20, 40, 80)
 Curve = list[tuple[float, float]]
 
 
 def measure(folder: Path, arguments: Namespace) -> Iterator[Result]:
     config, steps = arithmetic_config(folder, arguments.data), f"trainer.steps={arguments.steps}"
-    kept = f"trainer.checkpoint_every={EVERY}", "trainer.keep_checkpoints=1000"
-    ours = runs.ours(config, "ours", steps, *kept)
+    ours = runs.ours(config, "ours", steps)
     peer = runs.trl(config, "trl", arguments.trl, steps)
     first, theirs = ours.steps[:TIMED_STEPS], peer.steps[:TIMED_STEPS]
     figures = "; ".join(
@@ -71,7 +70,6 @@ def _curves(path: Path, ours: runs.Run, peer: runs.Run) -> dict[str, Curve]:
     config, rows = load_config(path, []), path.with_name("held-out.jsonl")
     copy_rows(config.data.eval, config, rows)
     pin_model(config)
-    saved = dict(versions(ours.folder / "checkpoints"))
     with Mesh(path.parent, path.with_name("logs"), queues=False) as mesh:
         mesh.start_reward(config)
         mesh.start_agents(config)
@@ -81,15 +79,13 @@ def _curves(path: Path, ours: runs.Run, peer: runs.Run) -> dict[str, Curve]:
         def accuracy(policy: PolicyVersion) -> float:
             return mesh.supervisor.watch(evaluator.evaluate(policy))["accuracy"]
 
-        def curve(run: runs.Run, policy_at: Callable[[int], PolicyVersion]) -> Curve:
-            points = [(0.0, base)]
-            for step in range(EVERY, len(run.ends) + 1, EVERY):
-                if points[-1][1] < GOAL:
-                    points.append((run.ends[step - 1], accuracy(policy_at(step))))
-            return points
+        def curve(run: runs.Run) -> Curve:
+            kind = PolicyVersion(kind=WEIGHTS_KIND_LORA)
+            return [
+                (run.ends[step - 1], accuracy(seal_policy(run.folder / f"adapters/{step}", kind)))
+                for step in EVALUATED
+                if step <= len(run.ends)
+            ]
 
-        base, adapter = accuracy(PolicyVersion()), PolicyVersion(kind=WEIGHTS_KIND_LORA)
-        return {
-            "groupmesh": curve(ours, lambda step: read_policy(saved[step] / "weights")),
-            "TRL": curve(peer, lambda step: seal_policy(peer.folder / f"adapters/{step}", adapter)),
-        }
+        start = (0.0, accuracy(PolicyVersion()))
+        return {"groupmesh": [start, *curve(ours)], "TRL": [start, *curve(peer)]}

@@ -1,6 +1,8 @@
 """Trains one config with groupmesh or with TRL, and notes when each step ended."""
 
 import json
+import os
+import shutil
 import sys
 import threading
 import time
@@ -14,6 +16,7 @@ from groupmesh.runs.records import read_record
 
 @dataclass(frozen=True)
 class Run:
+    #: Its `adapters/STEP` has each step's.
     folder: Path
     steps: list[dict]
     #: For each step, seconds from the command's start to its end.
@@ -38,9 +41,13 @@ def _run(command: list[str], folder: Path) -> Run:
     metrics, ends, over = folder / "metrics.jsonl", [], threading.Event()
 
     def watch(started: float) -> None:
-        while not over.wait(0.1):
+        while not over.wait(0.2):
             lines = metrics.read_text().count("\n") if metrics.exists() else 0
-            ends.extend([time.monotonic() - started] * (lines - len(ends)))
+            if lines > len(ends):
+                ends.extend([time.monotonic() - started] * (lines - len(ends)))
+                # groupmesh deletes these a step later, and checkpoints would slow it.
+                for weights in folder.glob(f"weights/{lines}-*"):
+                    shutil.copytree(weights, folder / f"adapters/{lines}", copy_function=os.link)
 
     threading.Thread(target=watch, args=(time.monotonic(),)).start()
     try:

@@ -29,7 +29,7 @@ def main() -> None:
         for _, row in read_rows(config.data.train, config.data)
     ]
     name, steps = config.reward[0].name, []
-    score = score_math if name == "math" else import_file(Path(name)).score
+    score = score_math if name == "math" else import_file(Path(name.rpartition(":")[0])).score
     # Without the instructions for it, bfloat16 makes TRL many times slower.
     dtype = pick_dtype(config.dtype, pick_device())
 

@@ -42,6 +42,7 @@ def measure(folder: Path, arguments: Namespace) -> Iterator[Result]:
     parts["queues"] = step - sum(parts.values())
     figures = ", ".join(f"{name} {seconds:.3f} s" for name, seconds in parts.items())
     share = 100 * (step - parts["sampling"] - parts["update"]) / step
+    # The `engines` part times the rest of the hand-over, which lies inside sampling.
     yield Result("Neither sampling nor update", figures, share, 5, "%", at_most=True)
 
     began = ours.ends[0] - first[0]["seconds"]

@@ -31,15 +31,17 @@ class RowMedia:
     def __init__(self, named: dict[str, Any], add: AddMedia) -> None:
         self._add = add
         self._waiting: dict[str, deque[Mark]] = {}
-        self._places = dict.fromkeys(KINDS, 0)
+        self._places: dict[str, int] = {}
         #: The columns as scorers get them.
         self.columns: dict[str, list[str]] = {}
-        for key in (key for key in MEDIA_KEYS if key in named):
-            kind = key.removesuffix("s")
-            marks = [add(kind, source) for source in _entries(key, named[key])]
-            self._waiting.setdefault(kind, deque()).extend(marks)
-            self.columns[key] = list(map(str, marks))
-        self._given = {kind: len(marks) for kind, marks in self._waiting.items()}
+        self._given: dict[str, int] = {}
+        for key in MEDIA_KEYS:
+            if key in named:
+                kind = key.removesuffix("s")
+                marks = [add(kind, source) for source in _entries(key, named[key])]
+                self._waiting.setdefault(kind, deque()).extend(marks)
+                self._given[kind] = len(self._waiting[kind])
+                self.columns[key] = list(map(str, marks))
 
     def in_text(self, text: str) -> str:
         """Without such a column, a placeholder is only text."""
@@ -57,11 +59,11 @@ class RowMedia:
 
     def finish(self, messages: list[dict[str, Any]]) -> None:
         """With no placeholder at all, as in TRL's datasets, they open the first user message."""
-        if not self._given and not any(self._places.values()):
+        if not self._given and not self._places:
             return
         opening = ""
-        for kind, places in self._places.items():
-            given = self._given.get(kind, 0)
+        for kind in KINDS:
+            places, given = self._places.get(kind, 0), self._given.get(kind, 0)
             if places and places != given:
                 raise ValueError(f"the prompt has {places} <{kind}>, and the row {given} {kind}(s)")
             opening += "".join(map(str, self._waiting.get(kind, ())))
@@ -71,7 +73,7 @@ class RowMedia:
             first["content"] = opening + first["content"]
 
     def _next(self, kind: str) -> str:
-        self._places[kind] += 1
+        self._places[kind] = self._places.get(kind, 0) + 1
         return str(waiting.popleft()) if (waiting := self._waiting.get(kind)) else ""
 
 

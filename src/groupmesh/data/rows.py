@@ -146,7 +146,7 @@ def _row(
         if value is not None and key != spellings[prompt_key]
     }
     if others:
-        row["columns"] = others | media.columns
+        row["columns"] = others | media.columns if media.columns else others
     return row
 
 

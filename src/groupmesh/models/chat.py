@@ -105,7 +105,8 @@ class ChatFormat:
         if self.raw:
             return "\n\n".join(message["content"] for message in messages)
         if self.illustrator:
-            messages = [m | {"content": self.illustrator.content(m["content"])} for m in messages]
+            shown = self.illustrator.content
+            messages = [m | {"content": shown(m["content"] or "")} for m in messages]
         try:
             return str(
                 self.tokenizer.apply_chat_template(

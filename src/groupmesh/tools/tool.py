@@ -11,7 +11,7 @@ from typing import Any
 
 import pydantic_core
 
-from groupmesh.media.intake import Intake, kind_of, source_of, text_of
+from groupmesh.media.intake import Intake, is_pillow, kind_of, source_of, text_of
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,10 @@ class ToolOutput:
 def _is_media(part: Any) -> bool:
     """A record that only describes a picture, as a search returns, stays JSON."""
     source = source_of(kind, part) if (kind := kind_of(part)) else None
-    return source is not None and (not isinstance(source, str) or source.startswith("data:"))
+    if isinstance(source, list) and source:
+        source = source_of("image", source[0])
+    is_url = isinstance(source, str) and source.startswith("data:")
+    return is_url or isinstance(source, bytes) or is_pillow(source)
 
 
 class BadArguments(Exception):

@@ -28,7 +28,7 @@ def watch() -> dict:
 
 def quote(text: str) -> list:
     """Returns what only describes a picture."""
-    return [text, {"type": "image", "url": "cat.png"}]
+    return [text, {"type": "image", "url": "cat.png"}, {"type": "video", "path": ["a", 1]}]
 '''
 VERL = """
 from groupmesh.verl import BaseTool, ToolResponse

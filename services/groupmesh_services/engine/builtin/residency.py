@@ -32,9 +32,10 @@ class Residency:
         self._shared_until = float("-inf")
 
     def load_base(self) -> None:
-        """So that the first request does not wait for it."""
+        """Also at the start, so that the first request does not wait for it."""
         self._runner.load(self._base.under(PolicyVersion()))
         self._merged, self._merged_adapter, self._merged_tower = _BASE, None, {}
+        self._holds_full_weights = False
 
     def admits(self, job: Job) -> bool:
         """Whether it can run beside the rows that there are."""
@@ -110,7 +111,8 @@ class Residency:
         assert self._tuned
         self._tuned.clear()
         self._tuned.adapters.clear()
-        self._merged_adapter, self._holds_full_weights = None, False
+        if self._merged != _BASE:
+            self.load_base()
         self._add(job, ())
 
     def _add(self, job: Job, in_use: Collection[Key]) -> None:

@@ -224,6 +224,12 @@ def test_a_checkpoint_of_16_bits_is_computed_in_32_beside_its_adapters(
         policy = trained.publish(tmp_path / str(step), pb.PolicyVersion(step=step))
         assert gap(trained, [5, 6], driver.sample([5, 6], 20, policy=policy)) < 1e-4
         assert len(driver.scheduler.runner.adapters) == (trained is learner)
+        if trained is whole:  # An adapter that fails to load must leave no other weights behind.
+            gone = pb.PolicyVersion(uri="file:///gone", kind=pb.WEIGHTS_KIND_LORA)
+            assert driver.sample([5], 1, policy=gone).code == grpc.StatusCode.NOT_FOUND
+            results = driver.submit([5, 6], 20, policy=policy), driver.submit([5], 20)
+            driver.advance()
+            assert gap(whole, [5, 6], results[0][0]) < 1e-4
 
 
 def test_samples_that_have_not_parted_are_computed_once_and_draw_as_they_would_alone(tiny):

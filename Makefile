@@ -38,19 +38,13 @@ promises: .venv/.dev .venv-proto/.tools
 docs: .venv/.base
 	$(BIN)/python scripts/config_reference.py > docs/config.md
 
+BENCHMARKS := advantages dataset_loading rewards agents reflections capture long_run tracing \
+  routing gateway coordinator
+
+# A missed target does not keep the rest from running.
 bench: .venv/.bench .venv-vllm/.installed
-	$(BIN)/python -m benchmarks.advantages
-	$(BIN)/python -m benchmarks.dataset_loading
-	$(BIN)/python -m benchmarks.rewards
-	$(BIN)/python -m benchmarks.agents
-	$(BIN)/python -m benchmarks.reflections
-	$(BIN)/python -m benchmarks.capture
-	$(BIN)/python -m benchmarks.long_run
-	$(BIN)/python -m benchmarks.tracing
-	$(BIN)/python -m benchmarks.routing
-	$(BIN)/python -m benchmarks.gateway
-	$(BIN)/python -m benchmarks.coordinator
-	$(BIN)/python -m benchmarks.speed $(DATA)
+	missed=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || missed=1; done; \
+	  $(BIN)/python -m benchmarks.speed $(DATA) && exit $$missed
 
 # TRL has to share vLLM's environment to run it in its own process.
 bench-gpu: has-gpu .venv/.bench .venv-vllm/.installed

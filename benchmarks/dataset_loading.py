@@ -8,7 +8,7 @@ from benchmarks.common import MODEL, measure
 from groupmesh.config import Config
 from groupmesh.data.copying import copy_rows
 from groupmesh.data.snapshot import IndexedSnapshot
-from groupmesh.local.mesh import scratch_folder
+from groupmesh.local.mesh import Mesh, scratch_folder
 from groupmesh.local.preflight import check_model
 
 PEER = "import datasets, sys; datasets.Dataset.from_json(sys.argv[1], cache_dir=sys.argv[2])"
@@ -18,7 +18,8 @@ def load(source: Path) -> None:
     config = Config(model=MODEL, output_dir=".", data={"train": str(source)})
     copy = source.with_name("copy")
     copy_rows(config.data.train, config, copy)
-    check_model(config, {copy: config.data.train})
+    with scratch_folder() as scratch, Mesh(scratch, scratch / "logs", queues=False) as mesh:
+        check_model(config, {copy: config.data.train}, mesh)
     print(len(IndexedSnapshot(copy)))
 
 

@@ -144,7 +144,8 @@ def _overlong(
 
 def _illustrated_length(position: int, messages: Messages, chat: ChatFormat) -> int | None:
     """None for a prompt that is only text."""
-    text = "".join(message["content"] for message in messages)
+    if "<" not in (text := "".join([message["content"] for message in messages])):
+        return None
     if chat.illustrator and (left := re.search("<(image|video)>", text)):
         raise _BadRow(position, f"the prompt has {left[0]}, and the row no {left[1]} for it")
     try:

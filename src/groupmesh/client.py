@@ -113,6 +113,11 @@ class Client:
     def _name(self, run: str) -> str:
         return run if run.startswith("teams/") else f"{self.parent}/runs/{run}"
 
+    def _read(self, run: str, path: str) -> bytes:
+        request = pb.ReadRunFileRequest(name=self._name(run), path=path)
+        chunks = self._call(lambda given: list(self._runs.ReadRunFile(given)), request)
+        return b"".join(chunk.content for chunk in chunks)
+
     def _with_uploads(self, config: Config) -> dict[str, Any]:
         spec = config.model_dump(mode="json", exclude={"output_dir"})
         for key in ("train", "eval"):

@@ -90,6 +90,8 @@ def test_an_admin_sees_every_teams_runs_and_is_told_what_a_command_lacks(mesh, t
     assert {json.loads(line)["name"] for line in listed} >= {run.name for run in trained.values()}
     shown = mesh.command("admin", "runs", "show", "main", "--team=red").stdout
     assert json.loads(shown)["metrics"]["reward_mean"] > 0 and "NaN" not in shown
+    ledger = mesh.command("red.member", "runs", "ledger", "main").stdout.splitlines()
+    assert [json.loads(line)["slot"] for line in ledger] == list(range(len(ledger))) != []
     assert "--team: " in mesh.command("admin", "teams", "token", "member", code=2).stderr
     with pytest.raises(UserError, match="Set GROUPMESH_TOKEN"):
         Client(mesh.address, "").usage()

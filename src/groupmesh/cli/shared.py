@@ -1,5 +1,6 @@
 """The commands for a mesh that several teams share."""
 
+import json
 import logging
 import math
 import os
@@ -130,6 +131,13 @@ def watch(run: RunName, address: Address, team: Team = None) -> None:
     _print(state, "config_json", "policy")
     if state.state != RUN_STATE_SUCCEEDED:
         raise (UserError if state.user_error else GroupmeshError)(state.error or "it was cancelled")
+
+
+@runs_app.command()
+def ledger(run: RunName, address: Address, team: Team = None) -> None:
+    """Print a line for each of a run's prompts: how it ended, and why if it failed."""
+    for line in _client(address, team)._read(run, "ledger.jsonl").split(b"\n")[:-1]:
+        print_json(json.loads(line))
 
 
 @runs_app.command()

@@ -49,7 +49,7 @@ def step_line(step: int, steps: int, metrics: Mapping[str, float]) -> str:
     if metrics.get("tool_calls"):
         line += f"  valid calls {metrics['tool_calls_valid_share']:.0%}"
     if failed := metrics["episodes_failed"]:
-        line += f"  WARNING: {failed:.0f} episodes failed; ledger.jsonl says why"
+        line += f"  WARNING: {failed:.0f} episodes failed; the ledger says why"
     if metrics["skipped_updates"]:
         line += "  WARNING: the gradient was not finite, so the update was skipped"
     if (discarded := metrics.get("rollout_weight_discarded", 0)) > _DISCARDED_WEIGHT_ALARM:

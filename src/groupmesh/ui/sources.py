@@ -98,7 +98,7 @@ class RemoteMesh:
             if step
             else [copy.description, copy.metrics, copy.evaluations]
         ):
-            path.write_bytes(self._read(run, str(path.relative_to(copy.root))))
+            path.write_bytes(self._client._read(run, str(path.relative_to(copy.root))))
         return copy
 
     def media(self, name: str, digest: str) -> MediaStore:
@@ -106,16 +106,13 @@ class RemoteMesh:
         store = MediaStore(Path(self._copies.name, "media"))
         shutil.rmtree(store.folder, ignore_errors=True)
         store.folder.mkdir()
-        store.path(digest).write_bytes(self._read(f"{self._parent}/runs/{name}", f"media/{digest}"))
+        store.path(digest).write_bytes(
+            self._client._read(f"{self._parent}/runs/{name}", f"media/{digest}")
+        )
         return store
 
     def live(self, name: str) -> dict[str, Any]:
         return _live(self._address, self._gateway, None, f"{self._parent}/runs/{name}")
-
-    def _read(self, run: str, path: str) -> bytes:
-        request = runs_pb2.ReadRunFileRequest(name=run, path=path)
-        chunks = self._client._call(lambda r: list(self._client._runs.ReadRunFile(r)), request)
-        return b"".join(chunk.content for chunk in chunks)
 
 
 def _live(coordinator: str, gateway: str | None, token: str | None, run: str) -> dict[str, Any]:

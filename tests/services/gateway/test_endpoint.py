@@ -194,6 +194,7 @@ async def test_bad_keys_and_bodies_get_their_statuses(start):
     [
         ("print(text.upper())", "OK", ""),
         ("raise SystemExit('no luck')", "ok", "exited with 1: no luck"),
+        ("raise SystemExit('x' * 600 + '\\nthe cause')", "ok", "exited with 1: the cause"),
     ],
 )
 async def test_a_command_gets_the_task_and_the_endpoint(start, tmp_path, ending, answer, error):

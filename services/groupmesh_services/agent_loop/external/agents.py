@@ -79,5 +79,7 @@ class Command(AgentLoop):
 
 
 def _end_of(file: IO[bytes], size: int) -> str:
-    file.seek(max(file.seek(0, os.SEEK_END) - size, 0))
-    return file.read().decode(errors="replace").strip()
+    """Whole lines, unless the last alone is too long."""
+    start = file.seek(max(file.seek(0, os.SEEK_END) - size, 0))
+    text = file.read().decode(errors="replace").rstrip()
+    return (text.split("\n", 1)[-1] if start else text).strip()

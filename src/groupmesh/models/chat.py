@@ -1,6 +1,5 @@
 """Messages to tokens, and tokens back to text."""
 
-import json
 import os
 import re
 import sys
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from groupmesh.errors import UserError, describe
 from groupmesh.media.marks import marks_of
 from groupmesh.messages import Messages
+from groupmesh.models.files import model_json
 from groupmesh.v1.types_pb2 import Media
 from groupmesh.vision.catalogue import TEXT_ONLY
 from groupmesh.vision.prompts import Illustrator
@@ -45,8 +45,8 @@ class ChatFormat:
             raise UserError(f"model: no usable tokenizer in {folder}: {describe(error)}") from None
         if template:
             self.tokenizer.chat_template = None if template == "raw" else template
-        elif (processors := folder / "chat_template.json").is_file():  # It knows about images.
-            self.tokenizer.chat_template = _read_json(processors)["chat_template"]
+        elif processors := model_json(folder, "chat_template.json"):  # It knows about images.
+            self.tokenizer.chat_template = processors["chat_template"]
         self.raw = not self.tokenizer.chat_template
         self._vocabulary = max(self.tokenizer.get_vocab().values()) + 1
         added = self.tokenizer.added_tokens_decoder
@@ -147,16 +147,9 @@ def _text_only(messages: Messages) -> Messages:
     return messages
 
 
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path}: not JSON: {error}") from None
-
-
 def _declared_stop_ids(folder: Path) -> list[int]:
     ids: list[int] = []
-    for path in (folder / "config.json", folder / "generation_config.json"):
-        declared = _read_json(path).get("eos_token_id") if path.exists() else None
+    for name in ("config.json", "generation_config.json"):
+        declared = model_json(folder, name).get("eos_token_id")
         ids += [declared] if isinstance(declared, int) else declared or []
     return ids

@@ -5,6 +5,7 @@ import os
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from groupmesh.errors import UserError, describe
 
@@ -21,6 +22,19 @@ def locate_model(model: str, revision: str | None = None, *, weights: bool = Tru
     return folder
 
 
+def model_json(folder: Path, name: str = "config.json") -> dict[str, Any]:
+    """Empty if the model has no such file."""
+    if not (path := folder / name).is_file():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path}: not JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path}: not a JSON object")
+    return content
+
+
 @dataclass(frozen=True)
 class ModelLimits:
     vocabulary: int
@@ -29,10 +43,7 @@ class ModelLimits:
 
 
 def model_limits(folder: Path) -> ModelLimits:
-    try:
-        settings = json.loads((folder / "config.json").read_bytes())
-    except ValueError as error:
-        raise UserError(f"{folder / 'config.json'}: not JSON: {error}") from None
+    settings = model_json(folder)
     settings |= settings.get("text_config") or {}
     context = settings.get("max_position_embeddings") or settings.get("n_positions")
     return ModelLimits(settings.get("vocab_size") or 2**31, context)

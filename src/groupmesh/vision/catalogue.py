@@ -1,10 +1,10 @@
 """Finds a model's family."""
 
-import json
 from pathlib import Path
 
 from groupmesh.errors import UserError, describe
 from groupmesh.media.decoding import library
+from groupmesh.models.files import model_json
 from groupmesh.user_code import import_target
 from groupmesh.vision.family import Family
 from groupmesh.vision.qwen import Qwen2VL, Qwen25VL
@@ -24,10 +24,7 @@ TEXT_ONLY = (
 
 def family_of(folder: Path, named: str | None = None) -> Family | None:
     """None for a model that is given only text."""
-    try:
-        kind = json.loads((folder / "config.json").read_bytes()).get("model_type")
-    except (OSError, ValueError):
-        kind = None  # Whoever loads the model says what is wrong with it.
+    kind = model_json(folder).get("model_type", "")
     if not named and kind not in _BY_MODEL_TYPE:
         return None
     key = "vision.family" if named else "model"

@@ -1,11 +1,11 @@
 """Qwen2-VL and Qwen2.5-VL: a token for each square of pixels, placed by time, row and column."""
 
 import itertools
-import json
 from pathlib import Path
 from typing import Any
 
 from groupmesh.media.store import Shape
+from groupmesh.models.files import model_json
 from groupmesh.vision.family import Family
 
 
@@ -68,7 +68,7 @@ class Qwen25VL(Qwen2VL):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        tower = json.loads((folder / "config.json").read_bytes())["vision_config"]
+        tower = model_json(folder)["vision_config"]
         self._per_second = tower.get("tokens_per_second", 4)
 
     def _times(self, count: int, shape: Shape) -> list[int]:

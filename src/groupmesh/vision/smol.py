@@ -1,11 +1,11 @@
 """SmolVLM and Idefics3: a picture is cut into tiles, and is followed by a tile of the whole."""
 
-import json
 import math
 from pathlib import Path
 from typing import Any
 
 from groupmesh.media.store import Shape
+from groupmesh.models.files import model_json
 from groupmesh.vision.family import Family
 
 _AROUND = "<fake_token_around_image>"
@@ -18,7 +18,7 @@ class SmolVLM(Family):
         super().__init__(folder)
         self.placeholders = {"image": "<image>"}
         self._processor = Idefics3ImageProcessorPil.from_pretrained(folder)
-        config = json.loads((folder / "config.json").read_bytes())
+        config = model_json(folder)
         self._side = self._processor.max_image_size["longest_edge"]
         patches = self._side // config["vision_config"].get("patch_size", 32)
         self._tile = "<image>" * (patches // config.get("scale_factor", 2)) ** 2

@@ -10,7 +10,10 @@ from pathlib import Path
 
 import psutil
 import redis
+from PIL import Image
 
+from groupmesh.config.vision import Vision
+from groupmesh.media.store import MediaStore
 from groupmesh.runs.storage import FORMAT
 from tests.support.commands import Project, wait_for
 from tests.support.models import make_model
@@ -34,6 +37,12 @@ def project_in(folder, model):
     )
     (folder / "reward.py").write_text(REWARD)
     return project
+
+
+def add_media(store):
+    """A red image, and a video of a red frame and a blue one."""
+    red, blue = (Image.new("RGB", (6, 4), colour) for colour in ("red", "blue"))
+    return store.add_image(red), store.add_video([red, blue], Vision())
 
 
 def main(folder):
@@ -66,6 +75,7 @@ def main(folder):
     unwanted = shutil.ignore_patterns("redis", "logs", "mesh.json", ".lock")
     shutil.copytree(project.run, sample / "run", ignore=unwanted)
     shutil.rmtree(sample / "run/weights")
+    add_media(MediaStore(sample / "run/media"))
     with (sample / "redis.jsonl").open("w") as file:
         for command in commands:
             print(json.dumps([base64.b64encode(part).decode() for part in command]), file=file)

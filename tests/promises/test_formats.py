@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import redis
 
+from groupmesh.media.store import MediaStore, Shape
 from groupmesh.runs.storage import FORMAT
 from groupmesh_services.coordinator import store
-from tests.promises.make_sample import FOLDER, project_in
+from tests.promises.make_sample import FOLDER, add_media, project_in
 from tests.support.builders import read_lines
 from tests.support.redis_servers import RedisServer
 
@@ -41,3 +42,12 @@ def test_a_stored_run_resumes_with_the_groups_that_redis_had(tiny, tmp_path, ver
         )
         assert old.keys() <= new.keys()
     assert (project.run / "logs/agent_loop.log").read_text().count("accepted") == 2
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_stored_media_keep_their_names_and_their_frames(tmp_path, version):
+    stored = MediaStore(Path(__file__).with_name(f"format-{version}") / "run/media")
+    image, video = map(stored.frames, add_media(MediaStore(tmp_path)))
+    assert (image[1], video[1]) == (Shape(6, 4), Shape(6, 4, frames=2, fps=2))
+    colours = [frame.getpixel((5, 3)) for frame in image[0] + video[0]]
+    assert colours == [(255, 0, 0), (255, 0, 0), (0, 0, 255)]

@@ -10,6 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ import grpc
 from groupmesh.config import Config
 from groupmesh.config.engine import Engine
 from groupmesh.config.loading import validate
+from groupmesh.data.archive import UploadedFolder
 from groupmesh.data.copying import copy_rows
 from groupmesh.errors import UserError, suggest
 from groupmesh.media.store import MediaStore
@@ -64,11 +66,12 @@ class Storage:
         with tempfile.TemporaryDirectory(dir=self.of(team)) as draft:
             staged = RunDirectory(Path(draft))
             staged.dataset.mkdir()
+            copy = partial(copy_rows, config=config, media=staged.media, files=UploadedFolder)
             try:
-                digest = copy_rows(config.data.train, config, staged.train_rows, staged.media)
+                digest = copy(config.data.train, destination=staged.train_rows)
                 described = RunDescription(config, digest)
                 if config.data.eval:
-                    copy_rows(config.data.eval, config, staged.eval_rows, staged.media)
+                    copy(config.data.eval, destination=staged.eval_rows)
             except UserError as error:
                 raise UserError(str(error).replace(f"{self.of(team)}/files/", "")) from None
             if directory.description.exists():

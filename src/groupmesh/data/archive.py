@@ -1,6 +1,7 @@
-"""Gathers the image and video files that a dataset names, to send them to a mesh with it."""
+"""The archive in which a dataset's image and video files travel to a mesh with it."""
 
 import zipfile
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,28 @@ from groupmesh.config.schema import Columns
 from groupmesh.data.rows import not_stored, read_rows
 from groupmesh.media.intake import source_of
 from groupmesh.media.marks import Mark
-from groupmesh.media.sources import ARCHIVE, Folder, archived_as, path_in
+from groupmesh.media.sources import Folder, path_in, read_limited
+
+ARCHIVE = "media.zip"
+
+
+class UploadedFolder(Folder):
+    """Its archive, if it has one, stands in for the files that the rows name."""
+
+    def read(self, written: str) -> bytes:
+        try:
+            if not self._archive or not (entry := self._archive.NameToInfo.get(_name(written))):
+                return super().read(written)
+            if entry.compress_type != zipfile.ZIP_STORED:
+                raise ValueError(f"{ARCHIVE} must not be compressed")
+            with self._archive.open(entry) as member:
+                return read_limited(member)
+        except (OSError, zipfile.BadZipFile, RuntimeError) as error:
+            raise ValueError(f"{ARCHIVE} cannot be read: {error}") from None
+
+    @cached_property
+    def _archive(self) -> zipfile.ZipFile | None:
+        return zipfile.ZipFile(path) if (path := self.find(ARCHIVE)).is_file() else None
 
 
 def archive_media(dataset: Path, columns: Columns, scratch: Path) -> Path | None:
@@ -21,7 +43,7 @@ def archive_media(dataset: Path, columns: Columns, scratch: Path) -> Path | None
         for item in source if isinstance(source, list) else [source]:
             item = source_of("image", item)
             path = path_in(item.strip()) if isinstance(item, str) else None
-            if path is not None and (name := archived_as(path)) not in archived:
+            if path is not None and (name := _name(path)) not in archived:
                 try:
                     archive.writestr(zipfile.ZipInfo(name), folder.read(path))
                 except ValueError as error:
@@ -33,3 +55,7 @@ def archive_media(dataset: Path, columns: Columns, scratch: Path) -> Path | None
         for _ in read_rows([str(dataset)], columns, lambda _: add):
             pass
     return scratch / ARCHIVE if archived else None
+
+
+def _name(written: str) -> str:
+    return written.replace("\\", "/").lstrip("/")

@@ -9,16 +9,21 @@ from groupmesh.data.media import storing
 from groupmesh.data.rows import Row, read_rows
 from groupmesh.data.snapshot import write_snapshot
 from groupmesh.errors import UserError
+from groupmesh.media.sources import Folder
 from groupmesh.runs.directory import RunDirectory
 
 Sources = Sequence[str | HubDataset]
 
 
 def copy_rows(
-    sources: Sources, config: Config, destination: Path, media: Path | None = None
+    sources: Sources,
+    config: Config,
+    destination: Path,
+    media: Path | None = None,
+    files: type[Folder] = Folder,
 ) -> str:
     """Returns their digest. Images and video go into `media`, or else where the run keeps them."""
-    stored = storing(media or RunDirectory(Path(config.output_dir)).media, config.vision)
+    stored = storing(media or RunDirectory(Path(config.output_dir)).media, config.vision, files)
 
     def scorable() -> Iterator[tuple[str, Row]]:
         for where, row in read_rows(sources, config.data, stored):

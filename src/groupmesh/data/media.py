@@ -1,28 +1,28 @@
 """Puts a row's images and videos into its messages, as marks."""
 
 import json
-import re
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from groupmesh.config.vision import Vision
-from groupmesh.media.intake import KINDS, Intake, kind_of, source_of
-from groupmesh.media.marks import Mark, as_text
+from groupmesh.media.intake import KINDS, Intake, kind_of, not_a_part, source_of
+from groupmesh.media.marks import PLACEHOLDER, Mark, as_text
 from groupmesh.media.sources import Folder, no_files
 from groupmesh.media.store import MediaStore
 
 MEDIA_KEYS = ("image", "images", "video", "videos")
-_PLACEHOLDER = re.compile(r"<(image|video)>")
 #: Stores a source of a kind.
 AddMedia = Callable[[str, Any], Mark]
 
 
-def storing(folder: Path, settings: Vision) -> Callable[[Path | None], AddMedia]:
+def storing(
+    folder: Path, settings: Vision, files: type[Folder] = Folder
+) -> Callable[[Path | None], AddMedia]:
     """For `read_rows`, into this folder."""
     store = MediaStore(folder)
-    return lambda beside: Intake(store, settings, Folder(beside).read if beside else no_files).add
+    return lambda beside: Intake(store, settings, files(beside).read if beside else no_files).add
 
 
 class RowMedia:
@@ -47,14 +47,14 @@ class RowMedia:
         """Without such a column, a placeholder is only text."""
         if "<" not in text:
             return text
-        return _PLACEHOLDER.sub(
+        return PLACEHOLDER.sub(
             lambda found: self._next(found[1]) if found[1] in self._waiting else found[0],
             as_text(text),
         )
 
     def in_part(self, part: Any) -> str:
         if (kind := kind_of(part)) is None:
-            raise ValueError(f"a part must be text, an image or a video, not {part!r:.80}")
+            raise not_a_part(part)
         return self._next(kind) if source_of(kind, part) is None else str(self._add(kind, part))
 
     def finish(self, messages: list[dict[str, Any]]) -> None:

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import re
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,7 +13,7 @@ from groupmesh.data.rows import Row, read_rows
 from groupmesh.data.snapshot import drop_rows, read_snapshot
 from groupmesh.errors import UserError, suggest
 from groupmesh.local.mesh import Mesh
-from groupmesh.media.marks import marks_in
+from groupmesh.media.marks import PLACEHOLDER, marks_in
 from groupmesh.messages import Messages
 from groupmesh.models.chat import ChatFormat, keep_torch_out
 from groupmesh.models.files import locate_model, model_limits, pinned_revision
@@ -146,7 +145,7 @@ def _illustrated_length(position: int, messages: Messages, chat: ChatFormat) -> 
     """None for a prompt that is only text."""
     if "<" not in (text := "".join([message["content"] for message in messages])):
         return None
-    if chat.illustrator and (left := re.search("<(image|video)>", text)):
+    if chat.illustrator and (left := PLACEHOLDER.search(text)):
         raise _BadRow(position, f"the prompt has {left[0]}, and the row no {left[1]} for it")
     try:
         return len(chat.context(messages).token_ids) if marks_in(text) else None

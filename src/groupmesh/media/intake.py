@@ -24,6 +24,10 @@ def kind_of(part: Any) -> str | None:
     return _PART_KINDS.get(str(part.get("type"))) if isinstance(part, dict) else None
 
 
+def not_a_part(part: Any) -> ValueError:
+    return ValueError(f"a part must be text, an image or a video, not {part!r:.80}")
+
+
 def source_of(kind: str, given: Any) -> Any:
     """Unwraps verl's dicts, Hugging Face's, and content parts. None if it holds nothing."""
     keys = ("bytes", kind, f"{kind}_url", "url", "path")
@@ -75,5 +79,5 @@ def text_of(parts: list[Any], intake: Intake | None) -> str:
         elif isinstance(text := part.get("text") if isinstance(part, dict) else part, str):
             texts.append(text)
         else:
-            raise ValueError(f"a part must be text, an image or a video, not {part!r:.80}")
+            raise not_a_part(part)
     return "".join(texts)

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 DIGEST = re.compile(r"[0-9a-f]{64}")
+#: Where a dataset's prompt wants the next entry of its column.
+PLACEHOLDER = re.compile(r"<(image|video)>")
 _MARK = re.compile(rf"<(image|video):({DIGEST.pattern})>")
 
 

@@ -4,17 +4,13 @@ import base64
 import binascii
 import os
 import urllib.request
-import zipfile
 from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import unquote
 
 MAX_BYTES = 2**28
 ALLOWED_URLS = "GROUPMESH_MEDIA_URLS"
-#: Beside a dataset, it stands in for the files that the rows name. `runs submit` makes it.
-ARCHIVE = "media.zip"
 ReadFile = Callable[[str], bytes]
 
 
@@ -32,26 +28,12 @@ class Folder:
 
     def read(self, written: str) -> bytes:
         try:
-            if self._archive and archived_as(written) in self._archive.NameToInfo:
-                entry = self._archive.getinfo(archived_as(written))
-                if entry.compress_type != zipfile.ZIP_STORED:
-                    raise ValueError(f"{ARCHIVE} must not be compressed")
-                with self._archive.open(entry) as member:
-                    return _limited(member)
             if not (path := self.find(written)).is_file():
                 raise ValueError("there is no such file in the dataset's folder")
             with path.open("rb") as file:
-                return _limited(file)
-        except (OSError, zipfile.BadZipFile, RuntimeError) as error:
+                return read_limited(file)
+        except (OSError, RuntimeError) as error:
             raise ValueError(f"it cannot be read: {error}") from None
-
-    @cached_property
-    def _archive(self) -> zipfile.ZipFile | None:
-        return zipfile.ZipFile(self.find(ARCHIVE)) if (self._root / ARCHIVE).is_file() else None
-
-
-def archived_as(written: str) -> str:
-    return written.replace("\\", "/").lstrip("/")
 
 
 def no_files(written: str) -> bytes:
@@ -91,12 +73,12 @@ def _fetch(url: str) -> bytes:
         raise ValueError(f"a URL is fetched only if the operator lists its start in {ALLOWED_URLS}")
     try:
         with urllib.request.build_opener(_NoRedirects).open(url, timeout=30) as reply:
-            return _limited(reply)
+            return read_limited(reply)
     except Exception as error:
         raise ValueError(f"it cannot be fetched: {error}") from None
 
 
-def _limited(file: IO[bytes]) -> bytes:
+def read_limited(file: IO[bytes]) -> bytes:
     if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
     return content

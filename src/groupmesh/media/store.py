@@ -8,6 +8,7 @@ import hashlib
 import io
 import json
 import secrets
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,10 +39,11 @@ class MediaStore:
 
     def add_image(self, image: Any) -> Mark:
         """From a file's bytes, or a Pillow image."""
+        if not isinstance(image, bytes):
+            shown = _shown(image)
+            return self._add(Mark("image", _digest(shown)), lambda: as_png(shown))
 
         def checked() -> bytes:
-            if not isinstance(image, bytes):
-                return as_png(decoding.as_shown(image))
             decoding.as_shown(decoding.open_image(io.BytesIO(image)))
             return image
 
@@ -64,9 +66,8 @@ class MediaStore:
             frames = [decoding.within(decoding.as_shown(frame), pixels) for frame in opened]
             return _strip(frames, fps * count / len(video))
 
-        described = json.dumps(
-            [*map(_digest, sources), isinstance(video, bytes), fps, most, pixels]
-        )
+        digests = (_digest(s if isinstance(s, bytes) else _shown(s)) for s in sources)
+        described = json.dumps([*digests, isinstance(video, bytes), fps, most, pixels])
         return self._add(Mark("video", _digest(described.encode())), sampled)
 
     def shape(self, mark: Mark) -> Shape:
@@ -88,8 +89,7 @@ class MediaStore:
     def take_from(self, other: "MediaStore") -> None:
         for file in other.folder.iterdir() if other.folder.is_dir() else ():
             if not (path := self.folder / file.name).exists():
-                self._write(path, file.read_bytes())
-                file.unlink()
+                commit(Path(shutil.move(file, self._draft())), path)
 
     def _open(self, mark: Mark) -> Any:
         try:
@@ -99,14 +99,14 @@ class MediaStore:
 
     def _add(self, mark: Mark, content: Callable[[], bytes]) -> Mark:
         if not (path := self.path(mark.digest)).exists():
-            self._write(path, content())
+            checked = content()
+            (draft := self._draft()).write_bytes(checked)
+            commit(draft, path)
         return mark
 
-    def _write(self, path: Path, content: bytes) -> None:
+    def _draft(self) -> Path:
         self.folder.mkdir(parents=True, exist_ok=True)
-        draft = self.folder / f".{secrets.token_hex(8)}"
-        draft.write_bytes(content)
-        commit(draft, path)
+        return self.folder / f".{secrets.token_hex(8)}"
 
 
 def as_png(image: Any, **options: Any) -> bytes:
@@ -114,12 +114,15 @@ def as_png(image: Any, **options: Any) -> bytes:
     return file.getvalue()
 
 
+def _shown(image: Any) -> Any:
+    decoding.check_size(*image.size)
+    return decoding.as_shown(image)
+
+
 def _digest(source: Any) -> str:
-    """A Pillow image goes by its pixels, because encoders change."""
+    """An image, as shown, goes by its pixels, because encoders change."""
     if not isinstance(source, bytes):
-        decoding.check_size(*source.size)
-        shown = decoding.as_shown(source)
-        source = repr(shown.size).encode() + shown.tobytes()
+        source = repr(source.size).encode() + source.tobytes()
     return hashlib.sha256(source).hexdigest()
 
 

@@ -5,6 +5,7 @@ import http.server
 import json
 import sys
 import threading
+import zipfile
 
 import datasets
 import pyarrow
@@ -13,7 +14,7 @@ import pytest
 
 from groupmesh.config.schema import Columns, HubDataset
 from groupmesh.config.vision import Vision
-from groupmesh.data.archive import archive_media
+from groupmesh.data.archive import UploadedFolder, archive_media
 from groupmesh.data.media import storing
 from groupmesh.data.rows import read_rows
 from groupmesh.errors import UserError
@@ -35,8 +36,8 @@ def folder(tmp_path):
     return tmp_path / "data"
 
 
-def read(folder, source):
-    stored = storing(folder.parent / "media", Vision())
+def read(folder, source, *files):
+    stored = storing(folder.parent / "media", Vision(), *files)
     given = source if isinstance(source, HubDataset) else str(source)
     return [row for _, row in read_rows([given], Columns(), stored)]
 
@@ -157,9 +158,16 @@ def test_an_archive_stands_in_for_the_files(folder, tmp_path):
     rows += [{"prompt": "b", "videos": ["clip.mp4", ["sub/a b.png"]]}]
     (far := tmp_path / "far").mkdir()
     assert archive_media(write_lines(folder / "rows.jsonl", rows), Columns(), far)
-    assert read(far, write_lines(far / "rows.jsonl", rows)) == read(folder, folder / "rows.jsonl")
+    sent = read(far, write_lines(far / "rows.jsonl", rows), UploadedFolder)
+    assert sent == read(folder, folder / "rows.jsonl")
     (folder / "plain.jsonl").write_text(json.dumps({"prompt": "a", "image": URL}))
     assert archive_media(folder / "plain.jsonl", Columns(), far) is None
+
+
+def test_a_users_own_archive_never_hides_their_files(folder):
+    with zipfile.ZipFile(folder / "media.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("sub/a b.png", b"stale")
+    assert content_of(folder, {"prompt": "a", "image": "sub/a b.png"}) == f"{MARK}a"
 
 
 @pytest.mark.parametrize(("module", "column"), [("PIL.Image", "image"), ("av", "video")])

@@ -3,8 +3,10 @@
 ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS base
+# The built-in engine and Triton compile their kernels when they run.
 RUN apt-get update -qq \
- && apt-get install -y -qq --no-install-recommends bubblewrap ca-certificates python3 python3-venv \
+ && apt-get install -y -qq --no-install-recommends \
+      bubblewrap ca-certificates gcc libc6-dev python3 python3-venv \
  && rm -rf /var/lib/apt/lists/* \
  && useradd --uid 10001 --create-home groupmesh \
  && install -d -o groupmesh -g groupmesh /storage /models /tokens \
@@ -24,8 +26,7 @@ RUN pip install --quiet --constraint /source/constraints.txt --index-url "$TORCH
 USER 10001
 
 FROM base AS gpu
-# Triton compiles its kernels when it runs.
-RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends gcc libc6-dev python3-dev \
+RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends python3-dev \
  && rm -rf /var/lib/apt/lists/*
 COPY scripts/install-vllm /source/
 RUN pip install --quiet --constraint /source/constraints.txt '/source[mcp,vision]' \

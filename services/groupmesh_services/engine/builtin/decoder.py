@@ -1,6 +1,6 @@
 """A Llama-style decoder's arithmetic, with fused projections and no padding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from groupmesh.models.products import fits_halves, product_with
+from groupmesh.models.rotation import rotation_at
 from groupmesh.models.weights import Adapter, Weights
-from groupmesh.vision.sight import position_ids
-from groupmesh_services.engine.builtin.products import fits_halves, product_with
-
-# From a layer's number, queries [tokens, heads, width] and keys and values in turn
-# [tokens, 2 * kv_heads, width], to the attention's output [tokens, heads * width].
-Attention = Callable[[int, Tensor, Tensor], Tensor]
+from groupmesh_services.engine.builtin.kernels import fastest_operations
+from groupmesh_services.engine.builtin.operations import Attention, Heads
 
 
 class Deltas:
@@ -84,9 +82,9 @@ class Decoder:
         config, language = model.config.get_text_config(), model.get_decoder()
         self._name = next(name for name, module in model.named_modules() if module is language)
         self.depth: int = config.num_hidden_layers
-        self.heads: int = config.num_attention_heads
-        self.kv_heads: int = config.num_key_value_heads
-        self.width: int = language.layers[0].self_attn.head_dim
+        width = language.layers[0].self_attn.head_dim
+        self._heads = Heads(config.num_attention_heads, config.num_key_value_heads, width)
+        self.operations = fastest_operations(self._heads, model.dtype, model.device)
         self._epsilon = config.rms_norm_eps
         self._rotary = language.rotary_emb
         #: If so, merging an adapter would lose the faster product.
@@ -112,38 +110,33 @@ class Decoder:
             vars(self).pop(name, None)
 
     def empty_stretch(self, length: int) -> Tensor:
-        return self.embedding.new_empty(self.depth, 2 * self.kv_heads, length, self.width)
+        return self.embedding.new_empty(2 * self.depth, self._heads.keys, length, self._heads.width)
 
     def hidden(self, x: Tensor, positions: Tensor, attend: Attention, adapted: Adapted) -> Tensor:
         """From embeddings, which it overwrites, and positions of [axes, tokens]."""
-        cos, sin = (part[0, :, None] for part in self._rotary(x, position_ids(positions[:, None])))
-        half = self.width // 2
-        sin = torch.cat([-sin[..., :half], sin[..., half:]], -1)
+        operations, width, epsilon = self.operations, self._heads.width, self._epsilon
+        cos, sin = (part.contiguous() for part in rotation_at(self._rotary, x, positions))
         for index, layer in enumerate(self._layers):
-            qkv = layer.qkv(self._normed(x, layer.attention_norm), adapted).unflatten(
-                1, (-1, self.width)
-            )
-            qk = qkv[:, : self.heads + self.kv_heads]
-            rotating = qk if layer.head_norm is None else self._normed(qk, None) * layer.head_norm
-            torch.addcmul(rotating * cos, rotating.roll(half, -1), sin, out=qk)
-            keys_values = qkv[:, self.heads :].unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
-            x += layer.out(attend(index, qkv[:, : self.heads], keys_values), adapted)
-            gate, up = layer.gate_up(self._normed(x, layer.mlp_norm), adapted).chunk(2, -1)
-            x += layer.down(functional.silu(gate).mul_(up), adapted)
+            qkv = layer.qkv(operations.norm(x, layer.attention_norm, epsilon), adapted)
+            qkv = qkv.view(len(x), -1, width)
+            if layer.head_norm is not None:
+                qk = qkv[:, : len(layer.head_norm)]
+                torch.mul(functional.rms_norm(qk, [width], None, epsilon), layer.head_norm, out=qk)
+            operations.rotate(qkv, cos, sin)
+            x += layer.out(attend(index, qkv), adapted)
+            both = layer.gate_up(operations.norm(x, layer.mlp_norm, epsilon), adapted)
+            x += layer.down(operations.gate(both), adapted)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(self._normed(hidden, self._norm))
-
-    def _normed(self, x: Tensor, weight: Tensor | None) -> Tensor:
-        return functional.rms_norm(x, x.shape[-1:], weight, self._epsilon)
+        return self._head(self.operations.norm(hidden, self._norm, self._epsilon))
 
     def _layer(self, weights: Weights, name: str) -> _Layer:
         attention, mlp = f"{name}.self_attn", f"{name}.mlp"
         head_norm = None
         if f"{attention}.q_norm.weight" in weights:
             query, key = (weights[f"{attention}.{kind}_norm.weight"] for kind in "qk")
-            head_norm = torch.stack([query] * self.heads + [key] * self.kv_heads)
+            head_norm = torch.stack([query] * self._heads.queries + [key] * self._heads.keys)
         return _Layer(
             attention_norm=weights[f"{name}.input_layernorm.weight"],
             qkv=Linear(weights, *(f"{attention}.{kind}_proj" for kind in "qkv")),

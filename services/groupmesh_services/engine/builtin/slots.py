@@ -5,16 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_LENGTH_STEP = 64
-
 
 class Slots:
-    """A stretch is [layers, heads, positions, width]. Each head of keys is followed by its values,
-    so that the keys of all slots are evenly spaced, as a batched product needs them."""
+    """A stretch is [2 * layers, heads, positions, width]: each layer's keys, then its values."""
 
-    def __init__(self, slot_step: int, spare_length: int = _LENGTH_STEP) -> None:
-        self._slot_step, self._spare_length = slot_step, spare_length
-        #: [layers, slots, heads, positions, width]
+    def __init__(self, slot_step: int, spare_length: int, *, masked: bool = False) -> None:
+        """Spare room costs nothing until it is written, unless it is read and then `masked`."""
+        self._slot_step, self._spare_length, self._masked = slot_step, spare_length, masked
+        #: [2 * layers, slots, heads, positions, width]
         self.tensor = torch.empty(0, 0, 0, 0, 0)
         self.lengths: list[int] = []
 
@@ -36,8 +34,9 @@ class Slots:
             return
         layers, heads, _, width = like.shape
         slots, length = slots + -slots % self._slot_step, max(length, used) + self._spare_length
-        # Zeros, because a masked NaN would still spoil the attention's sum.
-        self.tensor = like.new_zeros(layers, slots, heads, length, width)
+        self.tensor = like.new_empty(layers, slots, heads, length, width)
+        if self._masked:  # A masked NaN would still spoil the attention's sum.
+            self.tensor.zero_()
         if live:
             self.tensor[:, :live, :, :used] = old[:, :live, :, :used]
 
@@ -52,7 +51,8 @@ class Slots:
 
     def scrub(self) -> None:
         """After a row whose numbers were not finite."""
-        self.tensor.nan_to_num_(0, 0, 0)
+        if self._masked:
+            self.tensor.nan_to_num_(0, 0, 0)
 
     def mask(self, extra: int = 0) -> Tensor:
         """[slots, 1, 1, positions], to add to attention's scores."""

@@ -1,7 +1,7 @@
 """The runner for Llama-style decoders: one batch that rows join and leave at any step.
 
 A row's context is a stem, which it shares with the other samples of its prompt, and its own tail.
-On a GPU, where the kernel that joins the two is another, stems are empty.
+Without the compiled kernels, as on a GPU, stems are empty.
 """
 
 import itertools
@@ -16,7 +16,6 @@ from torch import Tensor
 from groupmesh.models.weights import Adapter, Weights
 from groupmesh.vision.patches import Picture, Token
 from groupmesh.vision.sight import Encoded, Seen, embed, positions
-from groupmesh_services.engine.builtin import attention
 from groupmesh_services.engine.builtin.decoder import Adapted, Decoder, Deltas
 from groupmesh_services.engine.builtin.job import Job
 from groupmesh_services.engine.builtin.prefix_cache import BLOCK, PrefixCache
@@ -52,10 +51,11 @@ class TunedRunner:
         self._decoder = Decoder(model)
         self.leaves_adapters_apart = self._decoder.base_fits_halves
         self._lineages = itertools.count()
-        self._shares_stems = model.device.type == "cpu"
+        self._shares_stems = self._decoder.operations.reads_stems
         self._prefixes = PrefixCache(prefix_cache_bytes)
         self._rows: list[_Row] = []
-        self._tails, self._stems = Slots(slot_step=8), Slots(slot_step=4, spare_length=0)
+        self._tails = Slots(8, 256) if self._shares_stems else Slots(8, 64, masked=True)
+        self._stems = Slots(4, 0)
         # The state after each stem that is in `_stems`, in the same order.
         self._stem_ends: dict[_Context, Tensor] = {}
         self._recent_stems: OrderedDict[_Context, None] = OrderedDict()
@@ -93,6 +93,7 @@ class TunedRunner:
             seen[job.scope] |= job.seen
         stem_of = {row.prompt: row.stem for row in self._rows}
         ends = {row.prompt: row.prompt_hidden for row in self._rows}
+        after = {row.prompt: row.position for row in self._rows}
         tails = {
             row.prompt: self._tails[n][:, :, : self._own(row)] for n, row in enumerate(self._rows)
         }
@@ -114,8 +115,9 @@ class TunedRunner:
                     self._stem_ends[stem],
                 )
             job.cached_tokens = len(job.prompt) - computed.pop(prompt, 0) - computed.pop(stem, 0)
-            position = int(positions(job.prompt, job.seen, self._axes).max()) + 1
-            self._rows.append(_Row(prompt, stem, ends[prompt], position, [], prompt))
+            if prompt not in after:
+                after[prompt] = int(positions(job.prompt, job.seen, self._axes).max()) + 1
+            self._rows.append(_Row(prompt, stem, ends[prompt], after[prompt], [], prompt))
         self._tails.extend([tails[prompt] for prompt in prompts])
         return self._decoder.logits(torch.stack([ends[prompt] for prompt in prompts]))
 
@@ -124,25 +126,27 @@ class TunedRunner:
         tails.reserve(len(rows), max(tails.lengths) + 1, tails[0])
         slot_of = {stem: slot for slot, stem in enumerate(self._stem_ends)}
         stem_of = [slot_of[row.stem] for row in rows] if slot_of else []
-        attend = attention.for_step(tails, self._stems, stem_of)
         # Samples that have not yet parted are computed once.
-        leaders: dict[Hashable, int] = {}
-        led_by = [leaders.setdefault((row.lineage, tokens[n]), n) for n, row in enumerate(rows)]
-        lineages = {leader: next(self._lineages) for leader in leaders.values()}
-        distinct, copies = [rows[n] for n in lineages], None
-        if len(distinct) < len(rows):
-            firsts, copies = self._tensor(led_by).unique(return_inverse=True)
-            attend = attention.for_copies(attend, firsts, copies)
+        sources: dict[tuple[Hashable, int], int] = {}
+        source_of = [
+            sources.setdefault((row.lineage, token), len(sources))
+            for row, token in zip(rows, tokens, strict=True)
+        ]
+        attend = self._decoder.operations.for_step(tails, self._stems, stem_of, source_of)
+        distinct = list(dict(zip(source_of, rows, strict=True)).values())
         places = self._tensor([row.position + len(row.sampled) for row in distinct])
         adapted = self._adapted([row.prompt for row in distinct], [1] * len(distinct))
-        embedded = self._decoder.embedding[self._tensor([tokens[n] for n in lineages])]
+        embedded = self._decoder.embedding[self._tensor([token for _, token in sources])]
         hidden = self._decoder.hidden(embedded, places.expand(self._axes, -1), attend, adapted)
+        lineages = [next(self._lineages) for _ in sources]
         for index, (row, token) in enumerate(zip(rows, tokens, strict=True)):
             row.sampled.append(token)
-            row.lineage = lineages[led_by[index]]
+            row.lineage = lineages[source_of[index]]
             tails.lengths[index] += 1
         logits = self._decoder.logits(hidden)
-        return logits if copies is None else logits[copies]
+        if len(logits) == len(rows):
+            return logits
+        return logits.index_select(0, self._tensor(source_of))
 
     def keep(self, rows: Sequence[int]) -> None:
         slot_of, is_sound = {stem: slot for slot, stem in enumerate(self._stem_ends)}, True
@@ -163,7 +167,6 @@ class TunedRunner:
         self._stem_ends = {stem: end for stem, end in self._stem_ends.items() if stem in needed}
         if not is_sound:
             self._tails.scrub()
-            self._stems.scrub()
 
     def _own(self, row: _Row) -> int:
         return len(row.prompt.tokens) - len(row.stem.tokens)
@@ -230,7 +233,7 @@ class TunedRunner:
         hidden = self._decoder.hidden(
             torch.cat(embedded),
             torch.cat(places, 1).to(table.device),
-            attention.for_prefill(pasts, fresh),
+            self._decoder.operations.for_prefill(pasts, fresh),
             self._adapted(contexts, lengths),
         )[[end - 1 for end in itertools.accumulate(lengths)]]
         for context, past, stretch, end in zip(contexts, pasts, fresh, hidden, strict=True):

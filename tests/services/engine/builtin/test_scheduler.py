@@ -126,13 +126,14 @@ def test_weights_that_cannot_load_are_refused_and_never_ignored(tiny, tmp_path):
     assert len(driver.sample([5], 2).token_ids) == 2
 
 
-@pytest.mark.parametrize("shares_stems", [True, False], ids=["as on a CPU", "as on a GPU"])
+@pytest.mark.parametrize("compiler", ["cc", "false"], ids=["compiled", "as on a GPU"])
 @pytest.mark.parametrize("seed", range(3))
 def test_later_turns_of_several_adapters_at_once_get_their_own_logprobs(
-    tiny, tmp_path, seed, shares_stems
+    tiny, tmp_path, seed, compiler, monkeypatch
 ):
+    monkeypatch.setenv("CC", compiler)
     chance, driver = random.Random(seed), Driver(tiny("qwen2"), max_requests=7)
-    driver.scheduler.runner._shares_stems = shares_stems
+    assert driver.scheduler.runner._shares_stems == (compiler == "cc")
     learners = [
         make_learner(tiny("qwen2"), seed=n, trainer__lora=lora)
         for n, lora in enumerate([{}, {"rank": 2, "targets": ["v_proj", "up_proj"]}])
@@ -195,7 +196,11 @@ def test_an_adapter_is_merged_only_while_one_run_has_the_engine(tiny, tmp_path):
     assert is_merged("a", 4)
 
 
-def test_weights_that_have_diverged_fail_only_their_own_requests(tiny, tmp_path):
+@pytest.mark.parametrize("compiler", ["cc", "false"])
+def test_weights_that_have_diverged_fail_only_their_own_requests(
+    tiny, tmp_path, compiler, monkeypatch
+):
+    monkeypatch.setenv("CC", compiler)
     driver, learner = Driver(tiny()), make_learner(tiny())
     expected = driver.sample([5] * 20, 12)
     next(iter(learner.policy.parameters.values())).data.fill_(torch.nan)
@@ -232,7 +237,11 @@ def test_a_checkpoint_of_16_bits_is_computed_in_32_beside_its_adapters(
             assert gap(whole, [5, 6], results[0][0]) < 1e-4
 
 
-def test_samples_that_have_not_parted_are_computed_once_and_draw_as_they_would_alone(tiny):
+@pytest.mark.parametrize("compiler", ["cc", "false"])
+def test_samples_that_have_not_parted_are_computed_once_and_draw_as_they_would_alone(
+    tiny, compiler, monkeypatch
+):
+    monkeypatch.setenv("CC", compiler)
     driver, computed = Driver(tiny()), []
     decoder = driver.scheduler.runner._decoder
     logits, decoder.logits = decoder.logits, lambda x: computed.append(len(x)) or logits(x)

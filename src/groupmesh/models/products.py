@@ -1,4 +1,4 @@
-"""Multiplies a few rows by a fixed matrix, in the fastest way that this hardware has."""
+"""Multiplies rows by a fixed matrix, in the fastest way that this hardware has."""
 
 import warnings
 from collections.abc import Callable
@@ -13,8 +13,17 @@ Product = Callable[[Tensor], Tensor]
 _UNDERFLOW = 2.0**-25
 
 
+def product(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """For many rows, and with no gradient. torch's default for float32 is MKL, which on AMD's
+    processors has as little as half of oneDNN's speed."""
+    if matrix.dtype == torch.float32 and _suits_onednn(matrix):
+        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
+        return y
+    return functional.linear(x, matrix, bias)
+
+
 def product_with(matrix: Tensor, bias: Tensor | None) -> Product:
-    """On a CPU, a kernel's own layout saves repacking the matrix for every product."""
+    """For a few rows. On a CPU, a kernel's own layout saves repacking the matrix each time."""
     if fits_halves(matrix):
         with warnings.catch_warnings(action="ignore"):
             halves = torch.ops.quantized.linear_prepack_fp16(matrix, bias)

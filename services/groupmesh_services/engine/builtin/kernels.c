@@ -1,0 +1,204 @@
+// What a decoder does between its products, for a CPU. kernels.py compiles it for one model, with
+// BFLOAT16 (0 or 1), WIDTH (of a head), KV_HEADS and SHARING (query heads for each key head).
+// All arithmetic is in float32, and a NaN stays one.
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#define HEADS (KV_HEADS * SHARING)
+// A token's queries, keys and values.
+#define ROW ((HEADS + 2 * KV_HEADS) * WIDTH)
+// Positions that attention scores at a time.
+#define TILE 64
+// For fewer numbers than this, waking the other threads costs more than it saves.
+#define WORTH_THREADS 32768
+
+static inline float from_bits(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
+static inline uint32_t to_bits(float x) { uint32_t bits; memcpy(&bits, &x, 4); return bits; }
+
+#if BFLOAT16
+typedef uint16_t stored;
+static inline float wide(stored x) { return from_bits((uint32_t)x << 16); }
+static inline stored narrow(float x) {
+  uint32_t bits = to_bits(x);
+  return (x == x ? bits + 0x7fff + (bits >> 16 & 1) : 0x7fc00000) >> 16;
+}
+#else
+typedef float stored;
+static inline float wide(stored x) { return x; }
+static inline stored narrow(float x) { return x; }
+#endif
+
+// For x <= 0, within 3e-7 of e^x or below 2e-38. The compiler cannot vectorise expf.
+static inline float exponential(float x) {
+  const float rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the last bits.
+  x = x < -87 ? -87 : x;
+  float shifted = x * 1.44269504f + rounder, twos = shifted - rounder;
+  float r = x - twos * 0.693359375f + twos * 2.12194440e-4f;
+  float high = 1 / 24.f + r * (1 / 120.f + r * (1 / 720.f));
+  float series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * high)));
+  return series * from_bits((to_bits(shifted) + 127) << 23);
+}
+
+void norm(stored *out, const stored *x, const stored *weight, int64_t rows, int64_t size,
+          double epsilon) {
+#pragma omp parallel for if (rows * size > WORTH_THREADS)
+  for (int64_t row = 0; row < rows; row++) {
+    const stored *in = x + row * size;
+    float squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (int64_t i = 0; i < size; i++) squares += wide(in[i]) * wide(in[i]);
+    float factor = 1 / sqrtf(squares / size + (float)epsilon);
+#pragma omp simd
+    for (int64_t i = 0; i < size; i++)
+      out[row * size + i] = narrow(wide(in[i]) * factor * wide(weight[i]));
+  }
+}
+
+void gate(stored *out, const stored *both, int64_t rows, int64_t size) {
+#pragma omp parallel for if (rows * size > WORTH_THREADS)
+  for (int64_t row = 0; row < rows; row++) {
+    const stored *gates = both + 2 * row * size, *ups = gates + size;
+#pragma omp simd
+    for (int64_t i = 0; i < size; i++) {
+      float x = wide(gates[i]), small = exponential(-fabsf(x));
+      out[row * size + i] = narrow(x * (x < 0 ? small : 1) / (1 + small) * wide(ups[i]));
+    }
+  }
+}
+
+void rotate(stored *qkv, const stored *cos, const stored *sin, int64_t rows) {
+#pragma omp parallel for if (rows * ROW > WORTH_THREADS)
+  for (int64_t row = 0; row < rows; row++) {
+    const stored *c = cos + row * WIDTH, *s = sin + row * WIDTH;
+    for (int head = 0; head < HEADS + KV_HEADS; head++) {
+      stored *x = qkv + row * ROW + head * WIDTH;
+#pragma omp simd
+      for (int i = 0; i < WIDTH / 2; i++) {
+        int j = i + WIDTH / 2;
+        float first = wide(x[i]), second = wide(x[j]);
+        x[i] = narrow(first * wide(c[i]) + second * wide(s[i]));
+        x[j] = narrow(second * wide(c[j]) + first * wide(s[j]));
+      }
+    }
+  }
+}
+
+#if __AVX512F__ && WIDTH % 32 == 0
+#define LANES 16
+#elif __AVX__ && WIDTH % 16 == 0
+#define LANES 8
+#elif WIDTH % 8 == 0
+#define LANES 4
+#else
+#define LANES 1
+#endif
+#define VECTORS (WIDTH / LANES)
+typedef float vector __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "`place` takes a word's low half first");
+
+// One of a head's vectors. In bfloat16 two share their words, so that each widens in one step.
+static inline vector load(const stored *head, int v) {
+  words x;
+  memcpy(&x, head + (BFLOAT16 ? v & ~1 : v) * LANES, sizeof x);
+  return (vector)(!BFLOAT16 ? x : v & 1 ? x & 0xffff0000 : x << 16);
+}
+
+// Where in the head a lane of that vector lies.
+static inline int place(int v, int lane) {
+  return BFLOAT16 ? (v & ~1) * LANES + 2 * lane + (v & 1) : v * LANES + lane;
+}
+
+// The queries that share a key head, and their softmax over the positions so far.
+typedef struct {
+  vector queries[SHARING][VECTORS], sums[SHARING][VECTORS];
+  float tops[SHARING], totals[SHARING];
+} Reader;
+
+static void read_tile(Reader *reader, const stored *keys, const stored *values, int count) {
+  float scores[SHARING][TILE * LANES];
+  for (int at = 0; at < count; at++) {
+    vector partial[SHARING] = {0};
+    for (int v = 0; v < VECTORS; v++) {
+      vector key = load(keys + at * WIDTH, v);
+      __builtin_prefetch(values + at * WIDTH + v * LANES);
+      for (int q = 0; q < SHARING; q++) partial[q] += reader->queries[q][v] * key;
+    }
+    for (int q = 0; q < SHARING; q++) memcpy(&scores[q][at * LANES], &partial[q], sizeof(vector));
+  }
+  vector sums[SHARING][VECTORS];
+  for (int q = 0; q < SHARING; q++) {
+    float *own = scores[q], top = reader->tops[q], total = 0;
+    // Adding neighbours over the whole tile is several times faster than a sum for each key.
+    for (int left = LANES / 2; left; left /= 2)
+#pragma omp simd
+      for (int i = 0; i < count * left; i++) own[i] = own[2 * i] + own[2 * i + 1];
+#pragma omp simd reduction(max : top)
+    for (int at = 0; at < count; at++) top = own[at] > top ? own[at] : top;
+#pragma omp simd reduction(+ : total)
+    for (int at = 0; at < count; at++) total += own[at] = exponential(own[at] - top);
+    float kept = exponential(reader->tops[q] - top);
+    reader->tops[q] = top;
+    reader->totals[q] = reader->totals[q] * kept + total;
+    for (int v = 0; v < VECTORS; v++) sums[q][v] = reader->sums[q][v] * kept;
+  }
+  for (int at = 0; at < count; at++)
+    for (int v = 0; v < VECTORS; v++) {
+      vector value = load(values + at * WIDTH, v);
+      __builtin_prefetch(keys + (count + at) * WIDTH + v * LANES);
+      for (int q = 0; q < SHARING; q++) sums[q][v] += scores[q][at] * value;
+    }
+  memcpy(reader->sums, sums, sizeof sums);
+}
+
+static void read_all(Reader *reader, const stored *keys, const stored *values, int64_t count) {
+  for (int64_t at = 0; at < count; at += TILE)
+    read_tile(reader, keys + at * WIDTH, values + at * WIDTH, count - at < TILE ? count - at : TILE);
+}
+
+// [2 * layers, slots, KV_HEADS, room, WIDTH]
+typedef struct { stored *start; int64_t slots, room; } Cache;
+
+static stored *within(const Cache *cache, int64_t part, int64_t slot, int64_t head) {
+  return cache->start + ((part * cache->slots + slot) * KV_HEADS + head) * cache->room * WIDTH;
+}
+
+// A row's slot among the tails is its own number.
+typedef struct { int64_t source, leads, stem, stem_length, tail_length; } Row;
+
+// Each row adds its source's key and value to its tail. One that leads also attends for the source.
+void attend(stored *out, const stored *qkv, int64_t layer, const Cache *tails, const Cache *stems,
+            const Row *rows, int64_t count) {
+#pragma omp parallel for collapse(2) schedule(dynamic, 2)
+  for (int64_t head = 0; head < KV_HEADS; head++) {
+    for (int64_t slot = 0; slot < count; slot++) {
+      Row row = rows[slot];
+      const stored *own = qkv + row.source * ROW;
+      stored *keys = within(tails, 2 * layer, slot, head);
+      stored *values = within(tails, 2 * layer + 1, slot, head);
+      int64_t end = row.tail_length * WIDTH, bytes = WIDTH * sizeof(stored);
+      memcpy(keys + end, own + (HEADS + head) * WIDTH, bytes);
+      memcpy(values + end, own + (HEADS + KV_HEADS + head) * WIDTH, bytes);
+      if (!row.leads) continue;
+
+      Reader reader = {0};
+      for (int q = 0; q < SHARING; q++) {
+        reader.tops[q] = -INFINITY;
+        const stored *query = own + (head * SHARING + q) * WIDTH;
+        for (int v = 0; v < VECTORS; v++)
+          reader.queries[q][v] = load(query, v) * (1 / sqrtf(WIDTH));
+      }
+      read_all(&reader, within(stems, 2 * layer, row.stem, head),
+               within(stems, 2 * layer + 1, row.stem, head), row.stem_length);
+      read_all(&reader, keys, values, row.tail_length + 1);
+      stored *result = out + (row.source * HEADS + head * SHARING) * WIDTH;
+      for (int q = 0; q < SHARING; q++)
+        for (int v = 0; v < VECTORS; v++) {
+          vector mean = reader.sums[q][v] / reader.totals[q];
+          for (int i = 0; i < LANES; i++) result[q * WIDTH + place(v, i)] = narrow(mean[i]);
+        }
+    }
+  }
+}

@@ -1,0 +1,115 @@
+"""The same operations from kernels.c, compiled for this model and processor as the engine starts.
+
+A decoding step's tensors are so small that torch spends half of it on calls and copies.
+"""
+
+import ctypes
+import logging
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Iterable, Sequence
+from ctypes import c_double, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from groupmesh.errors import describe
+from groupmesh_services.engine.builtin.operations import Attention, Heads, Operations
+from groupmesh_services.engine.builtin.slots import Slots
+
+log = logging.getLogger(__name__)
+_FLAGS = "-O3 -march=native -fopenmp -fno-math-errno -fno-trapping-math -shared -fPIC"
+_SIGNATURES = {
+    "norm": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_double],
+    "gate": [c_void_p, c_void_p, c_int64, c_int64],
+    "rotate": [c_void_p, c_void_p, c_void_p, c_int64],
+    "attend": [c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_void_p, c_int64],
+}
+
+
+def fastest_operations(heads: Heads, dtype: torch.dtype, device: torch.device) -> Operations:
+    if device.type == "cpu" and dtype in (torch.float32, torch.bfloat16):
+        try:
+            return Kernels(heads, dtype)
+        except (OSError, subprocess.SubprocessError) as error:
+            reason = getattr(error, "stderr", None) or describe(error)
+            log.warning("sampling is slower without a C compiler that has OpenMP: %s", reason)
+    return Operations(heads)
+
+
+class Kernels(Operations):
+    reads_stems = True
+
+    def __init__(self, heads: Heads, dtype: torch.dtype) -> None:
+        super().__init__(heads)
+        self._dtype, self._library = dtype, _compile(heads, dtype, os.environ.get("CC") or "cc")
+
+    def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        out, (rows, size) = torch.empty_like(x), x.shape
+        self._library.norm(out.data_ptr(), self._at(x), self._at(weight, size), rows, size, epsilon)
+        return out
+
+    def gate(self, both: Tensor) -> Tensor:
+        out = both.new_empty(len(both), both.shape[1] // 2)
+        self._library.gate(out.data_ptr(), self._at(both), *out.shape)
+        return out
+
+    def rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
+        size = len(qkv) * self.heads.width
+        self._library.rotate(self._at(qkv), self._at(cos, size), self._at(sin, size), len(qkv))
+
+    def for_step(
+        self, tails: Slots, stems: Slots, stem_of: Sequence[int], source_of: Sequence[int]
+    ) -> Attention:
+        leader_of = {source: row for row, source in enumerate(source_of)}
+        rows = _numbers(
+            number
+            for row, (source, stem, length) in enumerate(
+                zip(source_of, stem_of, tails.lengths, strict=True)
+            )
+            for number in (source, leader_of[source] == row, stem, stems.lengths[stem], length)
+        )
+        assert max(tails.lengths) < tails.tensor.shape[3]
+        caches = [_numbers([self._at(s.tensor), *s.tensor.shape[1:4:2]]) for s in (tails, stems)]
+
+        def attend(layer: int, qkv: Tensor) -> Tensor:
+            out = qkv.new_empty(len(leader_of), self.heads.queries * self.heads.width)
+            at = self._at(
+                qkv, len(out) * (self.heads.queries + 2 * self.heads.keys) * self.heads.width
+            )
+            self._library.attend(out.data_ptr(), at, layer, *caches, rows, len(source_of))
+            return out
+
+        return attend
+
+    def _at(self, tensor: Tensor, size: int | None = None) -> int:
+        assert tensor.dtype == self._dtype and tensor.is_contiguous()
+        assert size is None or tensor.numel() == size
+        return tensor.data_ptr()
+
+
+def _numbers(values: Iterable[int]) -> ctypes.Array[c_int64]:
+    listed = list(values)
+    return (c_int64 * len(listed))(*listed)
+
+
+@cache
+def _compile(heads: Heads, dtype: torch.dtype, compiler: str) -> ctypes.CDLL:
+    shape = {"WIDTH": heads.width, "KV_HEADS": heads.keys, "SHARING": heads.queries // heads.keys}
+    shape["BFLOAT16"] = int(dtype == torch.bfloat16)
+    flags = [*_FLAGS.split(), *(f"-D{name}={value}" for name, value in shape.items())]
+    flags += ["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
+    with tempfile.TemporaryDirectory(prefix="groupmesh-") as folder:
+        source, built = Path(__file__).with_suffix(".c"), f"{folder}/kernels.so"
+        command = [*shlex.split(compiler), *flags, str(source), "-o", built]
+        subprocess.run(command, check=True, capture_output=True, text=True, timeout=120)
+        library = ctypes.CDLL(built)
+    for name, arguments in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.argtypes, function.restype = arguments, None
+    return library

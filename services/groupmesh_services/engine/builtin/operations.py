@@ -1,0 +1,90 @@
+"""What a decoder does between its products, in torch. It works on any device."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from groupmesh_services.engine.builtin.slots import Slots
+
+# From a layer's number and each token's queries, keys and values [tokens, all heads, width], to
+# the attention's output [tokens, heads * width].
+Attention = Callable[[int, Tensor], Tensor]
+
+
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    width: int
+
+    def split(self, qkv: Tensor) -> Sequence[Tensor]:
+        return qkv.split_with_sizes([self.queries, self.keys, self.keys], 1)
+
+
+class Operations:
+    #: Whether a step reads a row's stem. If not, its whole context is in its tail.
+    reads_stems = False
+
+    def __init__(self, heads: Heads) -> None:
+        self.heads = heads
+
+    def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return functional.rms_norm(x, x.shape[-1:], weight, epsilon)
+
+    def gate(self, both: Tensor) -> Tensor:
+        gate, up = both.chunk(2, -1)
+        return functional.silu(gate).mul_(up)
+
+    def rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
+        qk = qkv[:, : -self.heads.keys]
+        torch.addcmul(qk * cos, qk.roll(self.heads.width // 2, -1), sin, out=qk)
+
+    def for_step(
+        self, tails: Slots, stems: Slots, stem_of: Sequence[int], source_of: Sequence[int]
+    ) -> Attention:
+        """Each row's new token is one of those that are computed, and goes into its tail."""
+        count, device = len(source_of), tails.tensor.device
+        leader_of = {source: row for row, source in enumerate(source_of)}
+        every_row, ends, sources, leaders = (
+            torch.tensor(places, device=device)
+            for places in (range(count), tails.lengths, source_of, [*leader_of.values()])
+        )
+        mask = tails.mask(extra=1)
+
+        def attend(layer: int, qkv: Tensor) -> Tensor:
+            queries, *new = self.heads.split(qkv if len(qkv) == count else qkv[sources])
+            cached = tails.tensor[2 * layer : 2 * layer + 2, :count, :, : mask.shape[-1]]
+            keys, values = cached
+            keys[every_row, :, ends], values[every_row, :, ends] = new
+            # The heads that share a key head pose as positions, so that it is read once.
+            grouped = queries.unflatten(1, (self.heads.keys, -1))
+            output = functional.scaled_dot_product_attention(grouped, keys, values, mask).flatten(1)
+            return output if len(qkv) == count else output[leaders]
+
+        return attend
+
+    def for_prefill(
+        self, pasts: Sequence[Sequence[Tensor]], computed: Sequence[Tensor]
+    ) -> Attention:
+        """Stretches lie end to end. Each follows its past's pieces, and goes into `computed`."""
+        lengths, masks = [stretch.shape[2] for stretch in computed], []
+        for past, length, stretch in zip(pasts, lengths, computed, strict=True):
+            before = sum(piece.shape[2] for piece in past)
+            mask = stretch.new_full((length, before + length), -torch.inf) if before else None
+            masks.append(None if mask is None else mask.triu_(before + 1))
+
+        def attend(layer: int, qkv: Tensor) -> Tensor:
+            outputs, own = [], slice(2 * layer, 2 * layer + 2)
+            parts = (x.transpose(0, 1).split(lengths, 1) for x in self.heads.split(qkv))
+            for past, stretch, mask, q, k, v in zip(pasts, computed, masks, *parts, strict=True):
+                stretch[2 * layer], stretch[2 * layer + 1] = k, v
+                keys, values = torch.cat([piece[own] for piece in (*past, stretch)], 2).chunk(2)
+                output = functional.scaled_dot_product_attention(
+                    q[None], keys, values, mask, is_causal=mask is None, enable_gqa=True
+                )
+                outputs.append(output[0].transpose(0, 1).flatten(1))
+            return torch.cat(outputs)
+
+        return attend

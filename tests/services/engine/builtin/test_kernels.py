@@ -1,0 +1,71 @@
+"""The compiled kernels, against the same operations in torch and in float64."""
+
+import random
+
+import pytest
+import torch
+
+from groupmesh_services.engine.builtin.kernels import Kernels, fastest_operations
+from groupmesh_services.engine.builtin.operations import Heads, Operations
+from groupmesh_services.engine.builtin.slots import Slots
+from tests.support.gradients import CPU
+
+# Widths for each size of vector, and from one query head for a key head to seven.
+SHAPES = [Heads(9, 3, 64), Heads(7, 1, 128), Heads(2, 2, 48), Heads(4, 2, 8), Heads(2, 1, 6)]
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
+def dtype(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+def assert_close(actual, expected):
+    tolerance = 2e-5 if actual.dtype == torch.float32 else 2**-8
+    torch.testing.assert_close(actual.double(), expected, rtol=tolerance, atol=2e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize("heads", SHAPES, ids=str)
+@pytest.mark.parametrize("rows", [1, 700])
+def test_norms_gates_and_rotations(heads, dtype, rows):
+    ours, theirs = Kernels(heads, dtype), Operations(heads)
+    x, weight = (30 * torch.randn(rows, 202)).to(dtype), torch.randn(202).to(dtype)
+    x[1:2, 3] = torch.nan
+    assert_close(ours.norm(x, weight, 0.5), theirs.norm(x.double(), weight.double(), 0.5))
+    assert_close(ours.gate(x), theirs.gate(x.double()))
+    qkv = torch.randn(rows, heads.queries + 2 * heads.keys, heads.width).to(dtype)
+    turn, expected = torch.randn(2, rows, 1, heads.width).to(dtype), qkv.double()
+    ours.rotate(qkv, *turn)
+    theirs.rotate(expected, *turn.double())
+    assert_close(qkv, expected)
+
+
+@pytest.mark.parametrize("heads", SHAPES, ids=str)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_step_attends_over_stem_and_tail_and_extends_the_tail(heads, dtype, seed):
+    chance, stems, tails = random.Random(seed), Slots(4, 0), Slots(8, 1)
+
+    def stretch(*lengths):
+        return (3 * torch.randn(4, heads.keys, chance.choice(lengths), heads.width)).to(dtype)
+
+    stems.extend([stretch(1, 63, 64, 200) for _ in range(3)])
+    sources = [(chance.randrange(3), stretch(0, 1, 63, 64, 150)) for _ in range(6)]
+    sources[-1][1][2, 0, :1] = torch.nan
+    source_of = [0, 1, 0, 2, 3, 4, 2, 5, 0]
+    stem_of, own = zip(*(sources[n] for n in source_of), strict=True)
+    tails.extend(own)
+    whole = Slots(8, 1, masked=True)
+    whole.extend([torch.cat([stems[s], t], 2).double() for s, t in zip(stem_of, own, strict=True)])
+
+    qkv = torch.randn(6, heads.queries + 2 * heads.keys, heads.width).to(dtype)
+    actual = Kernels(heads, dtype).for_step(tails, stems, stem_of, source_of)(1, qkv)
+    assert_close(actual, Operations(heads).for_step(whole, stems, [], source_of)(1, qkv.double()))
+    for row, (end, whole_end) in enumerate(zip(tails.lengths, whole.lengths, strict=True)):
+        assert_close(tails.tensor[2:, row, :, end], whole.tensor[2:, row, :, whole_end])
+
+
+@pytest.mark.parametrize("compiler", ["false", "no-such-compiler"])
+def test_without_a_compiler_torch_does_the_work_and_the_log_says_so(compiler, monkeypatch, caplog):
+    monkeypatch.setenv("CC", compiler)
+    assert type(fastest_operations(SHAPES[0], torch.float32, CPU)) is Operations
+    assert "C compiler" in caplog.text

@@ -5,9 +5,10 @@ import os
 
 import pytest
 import torch
+from torch.nn.attention import varlen
 
 from groupmesh.models.loading import pick_device
-from groupmesh_trainer import packing
+from groupmesh_trainer import attention
 from groupmesh_trainer.ranks import Ranks
 from tests.support.builders import random_groups
 from tests.support.commands import Project
@@ -27,16 +28,17 @@ def model(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("model"), **wide)
 
 
-def test_variable_length_attention_gives_the_update_of_masked_attention(model, monkeypatch):
+@pytest.mark.parametrize("lora", [{}, None], ids=["lora", "all weights"])
+def test_variable_length_attention_gives_the_update_of_masked_attention(model, lora, monkeypatch):
     def gradient():
-        learner = make_learner(model, Ranks(pick_device()), dtype="bfloat16", trainer__lora=None)
+        learner = make_learner(model, Ranks(pick_device()), dtype="bfloat16", trainer__lora=lora)
         learner.learn(random_groups())
         return learner.optimizer.gradient
 
-    calls, kernel = [], packing.varlen_attn
-    monkeypatch.setattr(packing, "varlen_attn", lambda *a, **k: calls.append(1) or kernel(*a, **k))
+    calls, kernel = [], varlen.varlen_attn
+    monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: calls.append(1) or kernel(*a, **k))
     ragged = gradient()
-    monkeypatch.setattr(packing, "_has_flash", lambda states: False)
+    monkeypatch.setattr(attention, "has_flash", lambda states: False)
     masked = gradient()
     assert calls and (ragged - masked).norm() < 0.05 * masked.norm()
 

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from groupmesh.errors import UserError
 from groupmesh.runs.checkpoints import latest_checkpoint
 from groupmesh.v1.types_pb2 import Group, PolicyVersion
-from groupmesh_trainer import log_probs, packing
+from groupmesh_trainer import attention, log_probs
 from groupmesh_trainer.episodes import to_episodes
 from groupmesh_trainer.optimizer import learning_rate
 from groupmesh_trainer.packing import Pack
@@ -69,7 +69,7 @@ def test_very_unequal_lengths_attend_in_separate_blocks(tiny):
     answers = [[9] * 3, list(range(3, 230)), [7, 8], [4] * 5, list(range(50, 250))]
     group = Group(trajectories=[trajectory([5, 6], answer, reward=0) for answer in answers])
     episodes = to_episodes([group], make_config())
-    assert len(Pack([e.branches[0] for e in episodes], CPU, {}, 1).blocks) > 2
+    assert len(attention.alike(Pack([e.branches[0] for e in episodes], CPU, {}, 1)._stretches)) > 2
     actual = make_learner(tiny(), trainer__lora=None).policy.log_probs(episodes)[0]
     model = plain_model(tiny())
     assert_same(actual, torch.cat([plain_log_probs(model, [5, 6], a) for a in answers]))
@@ -98,8 +98,8 @@ def test_the_layout_for_a_gpus_kernel_gives_the_same_update(tiny, monkeypatch):
         )
 
     expected = run_case(tiny(), "token-mean")
-    monkeypatch.setattr(packing, "_has_flash", lambda states: True)
-    monkeypatch.setattr(packing, "varlen_attn", kernel)
+    monkeypatch.setattr(attention, "has_flash", lambda states: True)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
     assert_same_update(run_case(tiny(), "token-mean"), expected)
 
 
@@ -143,6 +143,20 @@ def test_recomputing_activations_and_logits_changes_nothing(tiny, architecture, 
 def test_mixed_precision_is_close_to_float32(tiny, dtype):
     gradient, _ = run_case(tiny(), "token-mean", dtype=dtype)
     assert_same(gradient, run_case(tiny(), "token-mean")[0], tolerance=0.05)
+
+
+@pytest.mark.parametrize("bias", [0, 40])
+def test_attention_in_bfloat16_is_close_however_large_the_scores(bias):
+    torch.manual_seed(0)
+    group = Group(trajectories=[trajectory([5, 6, 7], t, reward=0) for t in ([7, 8, 9], [4] * 9)])
+    branches = [e.branches[0] for e in to_episodes([group], make_config())]
+    query, key, value = (torch.randn(13, heads, 8).bfloat16() for heads in (4, 2, 2))
+    query[..., 0] = key[..., 0] = bias
+    narrow, wide = (
+        Pack(branches, CPU, {}, 1).attend(*(x.to(dtype) for x in (query, key, value)), 0.35)
+        for dtype in (torch.bfloat16, torch.float32)
+    )
+    assert_same(narrow, wide, tolerance=0.01)
 
 
 def test_a_tiny_learning_rate_moves_the_master_weights(tiny):

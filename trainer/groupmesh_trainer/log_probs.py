@@ -1,7 +1,6 @@
 """A model's logprobs for the sampled tokens, under the distribution that the sampler used."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,10 +8,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from groupmesh.models.nucleus import outside_nucleus
 from groupmesh.vision.patches import Token
 from groupmesh.vision.sight import Seen, embed, position_ids, positions
+from groupmesh_trainer.distribution import Distribution
 from groupmesh_trainer.episodes import Branch
+from groupmesh_trainer.fused.decoder import FusedDecoder
+from groupmesh_trainer.fused.head import LogProbs
 from groupmesh_trainer.packing import Pack
 from groupmesh_trainer.pictures import Pictures
 
@@ -21,36 +22,19 @@ _CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
 _KEPT_LOGITS = 2**26
 
 
-@dataclass(frozen=True)
-class Distribution:
-    temperature: float
-    top_p: float
-    entropy_gradient: bool = False
-    #: Measures the likeliest token in place of the target.
-    greedy: bool = False
-
-    def measure(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The targets' logprobs, and the entropies."""
-        scaled = logits.float() if self.temperature == 1 else logits.float() / self.temperature
-        if self.top_p < 1:
-            # The sampled token was in the sampler's nucleus, whatever rounding or age says now.
-            outside = outside_nucleus(scaled, self.top_p).scatter(1, targets[:, None], False)
-            scaled = scaled.masked_fill(outside, -1e30)
-        log_probs = scaled.log_softmax(-1)
-        with torch.set_grad_enabled(self.entropy_gradient and torch.is_grad_enabled()):
-            entropy = -(log_probs.exp() * log_probs).sum(-1)
-        if self.greedy:
-            return log_probs.amax(-1), entropy
-        return log_probs.gather(1, targets[:, None])[:, 0], entropy
-
-
 class Scorer(torch.nn.Module):
     """A module, since FSDP gathers the parameters outside the layers as its root is called."""
 
     def __init__(
-        self, model: Any, device: torch.device, packed: bool, pictures: Pictures | None
+        self,
+        model: Any,
+        device: torch.device,
+        packed: bool,
+        pictures: Pictures | None,
+        fused: FusedDecoder | None,
     ) -> None:
         super().__init__()
+        self._fused = fused
         self.model, self._device, self._packed, self.pictures = model, device, packed, pictures
         self._axes = pictures.tower.family.axes if pictures else 1
 
@@ -71,12 +55,21 @@ class Scorer(torch.nn.Module):
         else:
             states, head = self._padded_logits(branches, seen), torch.nn.Identity()
 
+        at_once = self._fused and torch.is_grad_enabled() and not distribution.entropy_gradient
+
         def measure(chunk: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor]:
-            return distribution.measure(head(chunk), chunk_targets)
+            if not at_once:
+                return distribution.measure(head(chunk), chunk_targets)
+            log_probs, entropy = LogProbs.apply(
+                chunk, chunk_targets, model.lm_head.weight, distribution
+            )
+            return log_probs, entropy
 
         vocabulary = model.get_input_embeddings().num_embeddings
         rows = max(_CHUNK_LOGITS[device.type] // vocabulary, 128)
-        recompute = len(targets) * vocabulary > _KEPT_LOGITS and torch.is_grad_enabled()
+        recompute = (
+            len(targets) * vocabulary > _KEPT_LOGITS and torch.is_grad_enabled() and not at_once
+        )
         parts = [
             checkpoint(measure, *chunk, use_reentrant=False) if recompute else measure(*chunk)
             for chunk in zip(states.split(rows), targets.split(rows), strict=True)
@@ -92,6 +85,8 @@ class Scorer(torch.nn.Module):
         """Each place's, and the place that predicts each sampled token."""
         pack = Pack(branches, self._device, seen, self._axes)
         embedded = self._embed(pack.tokens, seen)
+        if self._fused:
+            return self._fused(embedded, pack), pack.predictors
         states: Tensor = self.model.get_decoder()(
             inputs_embeds=embedded[None],
             position_ids=position_ids(pack.positions[:, None]),

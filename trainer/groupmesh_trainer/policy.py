@@ -22,8 +22,10 @@ from groupmesh.v1.types_pb2 import WEIGHTS_KIND_FULL, WEIGHTS_KIND_LORA, PolicyV
 from groupmesh.vision.catalogue import family_of
 from groupmesh.vision.sight import tower_parameters
 from groupmesh_trainer import sharding
+from groupmesh_trainer.distribution import Distribution
 from groupmesh_trainer.episodes import Branch, Episode
-from groupmesh_trainer.log_probs import Distribution, Scorer
+from groupmesh_trainer.fused.decoder import FusedDecoder
+from groupmesh_trainer.log_probs import Scorer
 from groupmesh_trainer.packing import PACKED_ATTENTION
 from groupmesh_trainer.pictures import Pictures
 from groupmesh_trainer.ranks import Ranks
@@ -51,7 +53,10 @@ class Policy:
         for parameter in tower.values():
             parameter.requires_grad_(config.vision.train_tower)
         self._adapted = _add_adapter(self.model, lora, tower) if lora else None
-        self.scorer = self._reference = self._scorer_of(self.model)
+        fused = None
+        if lora and self.packed and not self.sharded:
+            fused = FusedDecoder(self.model.get_decoder(), config.trainer.gradient_checkpointing)
+        self.scorer = self._reference = self._scorer_of(self.model, fused)
         if config.algorithm.kl_coef and not lora:
             self._reference = self._scorer_of(
                 self._load(folder, torch.float32).requires_grad_(False)
@@ -127,9 +132,9 @@ class Policy:
             model.get_decoder().set_attn_implementation(PACKED_ATTENTION)
         return model
 
-    def _scorer_of(self, model: Any) -> Scorer:
+    def _scorer_of(self, model: Any, fused: FusedDecoder | None = None) -> Scorer:
         pictures = Pictures(model, self._family, self._media) if self._family else None
-        scorer = Scorer(model, self.device, self.packed, pictures)
+        scorer = Scorer(model, self.device, self.packed, pictures, fused)
         if self.sharded:
             sharding.shard(scorer, model.get_decoder() if pictures else model, self._ranks)
         return scorer

@@ -1,0 +1,79 @@
+"""Frozen linear layers with one input as one product, and their adapters as two more."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from groupmesh.models.products import product
+
+
+class Projection:
+    def __init__(self, *layers: Any) -> None:
+        bases = [getattr(layer, "base_layer", layer) for layer in layers]
+        edges = pairwise(accumulate((len(base.weight) for base in bases), initial=0))
+        spans = [slice(*edge) for edge in edges]
+        self._matrix = bases[0].weight.data
+        if len(bases) > 1:
+            self._matrix = torch.cat([base.weight.data for base in bases])
+            for base, span in zip(bases, spans, strict=True):
+                base.weight.data = self._matrix[span]  # So that it is not held twice.
+        biases = [base.bias.data for base in bases if base.bias is not None]
+        self._bias = torch.cat(biases) if biases else None
+        adapted = [n for n, layer in enumerate(layers) if layer is not bases[n]]
+        self._adapted, self._spans = [layers[n] for n in adapted], [spans[n] for n in adapted]
+        self._factors = [
+            getattr(layer, factor)["default"].weight
+            for factor in ("lora_A", "lora_B")
+            for layer in self._adapted
+        ]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        scale = self._adapted[0].scaling["default"] if self._adapted else 0
+        factors = self._factors if scale else ()
+        y: Tensor = _Product.apply(x, self._matrix, self._bias, self._spans, scale, *factors)
+        return y
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        x: Tensor,
+        matrix: Tensor,
+        bias: Tensor | None,
+        spans: Sequence[slice],
+        scale: float,
+        *factors: Tensor,
+    ) -> Tensor:
+        context.matrix, context.spans, context.scale = matrix, spans, scale
+        y = product(x, matrix, bias)
+        if not factors:
+            return y
+        down = torch.cat(factors[: len(spans)]).to(x.dtype)
+        up = x.new_zeros(len(matrix), len(down))
+        for block, factor in zip(_blocks(up, spans), factors[len(spans) :], strict=True):
+            block.copy_(factor)
+        low = product(x, down)
+        context.save_for_backward(x, down, up, low)
+        return y.addmm_(low, up.T, alpha=scale)
+
+    @staticmethod
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        dx = product(dy, context.matrix.T) if context.needs_input_grad[0] else None
+        if not (saved := context.saved_tensors):
+            return dx, None, None, None, None
+        x, down, up, low = saved
+        d_low = product(dy, up.T).mul_(context.scale)
+        if dx is not None:
+            dx.addmm_(d_low, down)
+        d_down = (d_low.T @ x).float().chunk(len(context.spans))
+        d_up = _blocks((low.T @ dy).T.float().mul_(context.scale), context.spans)
+        return dx, None, None, None, None, *d_down, *d_up
+
+
+def _blocks(up: Tensor, spans: Sequence[slice]) -> list[Tensor]:
+    """Each adapter's own part of the second factor. The rest of it is zero."""
+    return [columns[span] for columns, span in zip(up.chunk(len(spans), 1), spans, strict=True)]

@@ -3,6 +3,7 @@
 Each command imports what it needs, so that `--help` and mistakes answer quickly.
 """
 
+import gc
 import io
 import logging
 import os
@@ -35,6 +36,7 @@ class _Terminal(logging.Handler):
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # As in every service, for quicker imports.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -100,6 +100,7 @@ def _run(mesh: Mesh, directory: RunDirectory, config: Config, saved_step: int) -
     mesh.start_coordinator(directory.redis)
     for node in range(config.trainer.max_nodes):
         mesh.start_trainer(config, node)
+    mesh.wait_for("coordinator")  # The trainer needs it, and takes longer to start than engines.
     mesh.start_engines(config)
     mesh.supervisor.recovery = config.recovery
     try:

@@ -1,5 +1,8 @@
 """From a term of the config to its scorer."""
 
+import importlib
+import threading
+
 from groupmesh.config import rewards
 from groupmesh_services.reward.scorers import text
 from groupmesh_services.reward.scorers.code import code
@@ -11,6 +14,8 @@ from groupmesh_services.reward.scorers.scorer import Scorer
 def load_scorer(term: rewards.RewardTerm, timeout: float, max_steps: int) -> Scorer:
     match term.name:
         case "math":
+            # Neither the start nor the first symbolic answer should wait for this.
+            threading.Thread(target=importlib.import_module, args=["math_verify"]).start()
             return Scorer.of(score_math)
         case "exact_match":
             return text.exact_match(rewards.ExactMatchOptions(**term.options))

@@ -24,7 +24,7 @@ def product(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def product_with(matrix: Tensor, bias: Tensor | None) -> Product:
     """For a few rows. On a CPU, a kernel's own layout saves repacking the matrix each time."""
-    if fits_halves(matrix):
+    if _fits_halves(matrix):
         with warnings.catch_warnings(action="ignore"):
             halves = torch.ops.quantized.linear_prepack_fp16(matrix, bias)
         return lambda x: torch.ops.quantized.linear_dynamic_fp16(x, halves)
@@ -34,7 +34,7 @@ def product_with(matrix: Tensor, bias: Tensor | None) -> Product:
     return partial(functional.linear, weight=matrix, bias=bias)
 
 
-def fits_halves(matrix: Tensor) -> bool:
+def _fits_halves(matrix: Tensor) -> bool:
     """Most checkpoints were saved in 16 bits. FBGEMM keeps them so and computes in float32, which
     gives the same result from half of the memory traffic."""
     has_kernel = matrix.is_cpu and torch.backends.quantized.engine in ("x86", "fbgemm")

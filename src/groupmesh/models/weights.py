@@ -43,10 +43,9 @@ class _Merged(Mapping[str, Tensor]):
         base = self._base[name]
         if name not in self._factors:
             return base
+        total = base.to(torch.float32, copy=True)
         left, right = self._factors[name]
-        # A product in bfloat16 adds up in float32 too. In float16, small factors would vanish.
-        wide = base.float() if base.dtype == torch.half else base
-        return wide.addmm(left.to(wide), right.to(wide), alpha=self._scale).to(base.dtype)
+        return total.addmm_(left.to(total), right.to(total), alpha=self._scale).to(base.dtype)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._base)

@@ -8,32 +8,30 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from groupmesh.models.products import fits_halves, product_with
+from groupmesh.models.products import product_with
 from groupmesh.models.rotation import rotation_at
 from groupmesh.models.weights import Adapter, Weights
 from groupmesh_services.engine.builtin.kernels import fastest_operations
-from groupmesh_services.engine.builtin.operations import Attention, Heads
+from groupmesh_services.engine.builtin.operations import Adapt, Attention, Heads, Operations
 
 
 class Deltas:
     """An adapter that is not merged. Its factors are fused as the projections are."""
 
-    def __init__(self, adapter: Adapter) -> None:
-        self.adapter = adapter
-        self._fused: dict[Any, tuple[Tensor, Tensor] | None] = {}
+    def __init__(self, adapter: Adapter, operations: Operations) -> None:
+        self.adapter, self._operations = adapter, operations
+        self._fused: dict[Any, Adapt | None] = {}
 
-    def factors(
-        self, widths: tuple[tuple[str, int], ...], like: Tensor
-    ) -> tuple[Tensor, Tensor] | None:
+    def of(self, widths: tuple[tuple[str, int], ...], x: Tensor) -> Adapt | None:
         """For the layers with these names and output widths, if it adapts any of them."""
         if widths not in self._fused:
-            given, nothing = self.adapter.factors, torch.empty(0, like.shape[1])
+            given, nothing = self.adapter.factors, torch.empty(0, x.shape[1])
             pairs = [
                 given.get(f"{name}.weight", (torch.empty(n, 0), nothing)) for name, n in widths
             ]
-            down = torch.cat([right for _, right in pairs]).to(like)
-            up = torch.block_diag(*(left * self.adapter.scale for left, _ in pairs)).to(like)
-            self._fused[widths] = (down.T.contiguous(), up.T.contiguous()) if len(down) else None
+            down = torch.cat([right for _, right in pairs]).mul_(self.adapter.scale)
+            up = torch.block_diag(*(left for left, _ in pairs))
+            self._fused[widths] = self._operations.for_adapter(down, up, x) if len(down) else None
         return self._fused[widths]
 
 
@@ -56,12 +54,8 @@ class Linear:
     def __call__(self, x: Tensor, adapted: Adapted = ()) -> Tensor:
         y = self._product(x)
         for deltas, places in adapted:
-            if factors := deltas.factors(self._widths, x):
-                down, up = factors
-                if len(places) == len(x):
-                    y.addmm_(x @ down, up)
-                else:
-                    y.index_add_(0, places, x[places] @ down @ up)
+            if adapt := deltas.of(self._widths, x):
+                adapt(y, x, places)
         return y
 
 
@@ -87,8 +81,6 @@ class Decoder:
         self.operations = fastest_operations(self._heads, model.dtype, model.device)
         self._epsilon = config.rms_norm_eps
         self._rotary = language.rotary_emb
-        #: If so, merging an adapter would lose the faster product.
-        self.base_fits_halves = fits_halves(language.layers[0].mlp.down_proj.weight.data)
         self._head_source: Tensor | None = None
         self._layers: list[_Layer] = []
 

@@ -14,6 +14,19 @@
 // For fewer numbers than this, waking the other threads costs more than it saves.
 #define WORTH_THREADS 32768
 
+#if __AVX512F__ && WIDTH % 32 == 0
+#define LANES 16
+#elif __AVX__ && WIDTH % 16 == 0
+#define LANES 8
+#elif WIDTH % 8 == 0
+#define LANES 4
+#else
+#define LANES 1
+#endif
+#define VECTORS (WIDTH / LANES)
+typedef float vector __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+
 static inline float from_bits(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
 static inline uint32_t to_bits(float x) { uint32_t bits; memcpy(&bits, &x, 4); return bits; }
 
@@ -85,18 +98,49 @@ void rotate(stored *qkv, const stored *cos, const stored *sin, int64_t rows) {
   }
 }
 
-#if __AVX512F__ && WIDTH % 32 == 0
-#define LANES 16
-#elif __AVX__ && WIDTH % 16 == 0
-#define LANES 8
-#elif WIDTH % 8 == 0
-#define LANES 4
-#else
-#define LANES 1
-#endif
-#define VECTORS (WIDTH / LANES)
-typedef float vector __attribute__((vector_size(4 * LANES)));
-typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+// An adapter's factors come in panels of this many columns, and meet this many rows at a time.
+#define PANEL 16
+#define ROWS (LANES == PANEL ? 8 : 4)
+// Outputs that are gathered before they are added.
+#define SPAN 256
+
+static inline void times_panel(float *out, int64_t stride, const float *in, int64_t size,
+                               const float *panel) {
+  vector sums[ROWS][PANEL / LANES] = {0}, factor;
+  for (int64_t i = 0; i < size; i++)
+    for (int v = 0; v < PANEL / LANES; v++) {
+      memcpy(&factor, panel + i * PANEL + v * LANES, sizeof factor);
+      __builtin_prefetch(panel + (i + 64) * PANEL);
+      for (int row = 0; row < ROWS; row++) sums[row][v] += in[row * size + i] * factor;
+    }
+  for (int row = 0; row < ROWS; row++) memcpy(out + row * stride, sums[row], sizeof sums[row]);
+}
+
+// y[places] += x[places] @ down @ up, where `rank` is a whole number of panels.
+void adapt(stored *y, const stored *x, const int64_t *places, int64_t count, const float *down,
+           const float *up, int64_t inputs, int64_t rank, int64_t outputs) {
+#pragma omp parallel for if (count > ROWS)
+  for (int64_t first = 0; first < count; first += ROWS) {
+    const int rows = count - first < ROWS ? count - first : ROWS;
+    float in[ROWS][inputs], low[ROWS][rank], out[ROWS][SPAN];
+    for (int row = 0; row < ROWS; row++) {
+      const stored *own = x + places[first + (row < rows ? row : 0)] * inputs;
+      for (int64_t i = 0; i < inputs; i++) in[row][i] = wide(own[i]);
+    }
+    for (int64_t at = 0; at < rank; at += PANEL)
+      times_panel(&low[0][at], rank, &in[0][0], inputs, down + at * inputs);
+    for (int64_t start = 0; start < outputs; start += SPAN) {
+      const int span = outputs - start < SPAN ? outputs - start : SPAN;
+      for (int at = 0; at < span; at += PANEL)
+        times_panel(&out[0][at], SPAN, &low[0][0], rank, up + (start + at) * rank);
+      for (int row = 0; row < rows; row++) {
+        stored *own = y + places[first + row] * outputs + start;
+        for (int i = 0; i < span; i++) own[i] = narrow(wide(own[i]) + out[row][i]);
+      }
+    }
+  }
+}
+
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "`place` takes a word's low half first");
 
 // One of a head's vectors. In bfloat16 two share their words, so that each widens in one step.

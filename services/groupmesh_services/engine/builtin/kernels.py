@@ -17,17 +17,20 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from groupmesh.errors import describe
-from groupmesh_services.engine.builtin.operations import Attention, Heads, Operations
+from groupmesh_services.engine.builtin.operations import Adapt, Attention, Heads, Operations
 from groupmesh_services.engine.builtin.slots import Slots
 
 log = logging.getLogger(__name__)
 _FLAGS = "-O3 -march=native -fopenmp -fno-math-errno -fno-trapping-math -shared -fPIC"
+_PANEL = 16
 _SIGNATURES = {
     "norm": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_double],
     "gate": [c_void_p, c_void_p, c_int64, c_int64],
     "rotate": [c_void_p, c_void_p, c_void_p, c_int64],
+    "adapt": [c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_int64, c_int64, c_int64],
     "attend": [c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_void_p, c_int64],
 }
 
@@ -43,7 +46,7 @@ def fastest_operations(heads: Heads, dtype: torch.dtype, device: torch.device) -
 
 
 class Kernels(Operations):
-    reads_stems = True
+    compiled = True
 
     def __init__(self, heads: Heads, dtype: torch.dtype) -> None:
         super().__init__(heads)
@@ -62,6 +65,17 @@ class Kernels(Operations):
     def rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
         size = len(qkv) * self.heads.width
         self._library.rotate(self._at(qkv), self._at(cos, size), self._at(sin, size), len(qkv))
+
+    def for_adapter(self, down: Tensor, up: Tensor, like: Tensor) -> Adapt:
+        inputs, outputs, spare = down.shape[1], len(up), -len(down) % _PANEL
+        down, up = _in_panels(down), _in_panels(pad(up, (0, spare)) if spare else up)
+        sizes = inputs, up.shape[1], outputs
+
+        def adapt(y: Tensor, x: Tensor, places: Tensor) -> None:
+            given = self._at(y, len(x) * outputs), self._at(x, len(y) * inputs), places.data_ptr()
+            self._library.adapt(*given, len(places), down.data_ptr(), up.data_ptr(), *sizes)
+
+        return adapt
 
     def for_step(
         self, tails: Slots, stems: Slots, stem_of: Sequence[int], source_of: Sequence[int]
@@ -91,6 +105,12 @@ class Kernels(Operations):
         assert tensor.dtype == self._dtype and tensor.is_contiguous()
         assert size is None or tensor.numel() == size
         return tensor.data_ptr()
+
+
+def _in_panels(matrix: Tensor) -> Tensor:
+    """From [outputs, inputs] to [panels, inputs, _PANEL]."""
+    whole = pad(matrix, (0, 0, 0, spare)) if (spare := -len(matrix) % _PANEL) else matrix
+    return whole.float().reshape(-1, _PANEL, matrix.shape[1]).mT.contiguous()
 
 
 def _numbers(values: Iterable[int]) -> ctypes.Array[c_int64]:

@@ -12,6 +12,8 @@ from groupmesh_services.engine.builtin.slots import Slots
 # From a layer's number and each token's queries, keys and values [tokens, all heads, width], to
 # the attention's output [tokens, heads * width].
 Attention = Callable[[int, Tensor], Tensor]
+# Adds an adapter's part to a layer's output, from its input, for the rows at some places.
+Adapt = Callable[[Tensor, Tensor, Tensor], None]
 
 
 class Heads(NamedTuple):
@@ -24,8 +26,7 @@ class Heads(NamedTuple):
 
 
 class Operations:
-    #: Whether a step reads a row's stem. If not, its whole context is in its tail.
-    reads_stems = False
+    compiled = False
 
     def __init__(self, heads: Heads) -> None:
         self.heads = heads
@@ -41,10 +42,25 @@ class Operations:
         qk = qkv[:, : -self.heads.keys]
         torch.addcmul(qk * cos, qk.roll(self.heads.width // 2, -1), sin, out=qk)
 
+    def for_adapter(self, down: Tensor, up: Tensor, like: Tensor) -> Adapt:
+        """From factors of [rank, inputs] and [outputs, rank]."""
+        down, up = (factor.T.to(like).contiguous() for factor in (down, up))
+
+        def adapt(y: Tensor, x: Tensor, places: Tensor) -> None:
+            if len(places) == len(x):
+                y.addmm_(x @ down, up)
+            else:
+                y.index_add_(0, places, x[places] @ down @ up)
+
+        return adapt
+
     def for_step(
         self, tails: Slots, stems: Slots, stem_of: Sequence[int], source_of: Sequence[int]
     ) -> Attention:
-        """Each row's new token is one of those that are computed, and goes into its tail."""
+        """Each row's new token is one of those that are computed, and goes into its tail.
+
+        Only the compiled kernels read stems. Here a row's whole context is in its tail.
+        """
         count, device = len(source_of), tails.tensor.device
         leader_of = {source: row for row, source in enumerate(source_of)}
         every_row, ends, sources, leaders = (

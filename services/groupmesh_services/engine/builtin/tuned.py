@@ -49,9 +49,10 @@ class TunedRunner:
     def __init__(self, model: Any, prefix_cache_bytes: int, axes: int = 1) -> None:
         self._axes = axes
         self._decoder = Decoder(model)
-        self.leaves_adapters_apart = self._decoder.base_fits_halves
+        # The kernels apply an adapter to some fifty tokens in the time that a merge takes, and
+        # round none of it away.
+        self.leaves_adapters_apart = self._shares_stems = self._decoder.operations.compiled
         self._lineages = itertools.count()
-        self._shares_stems = self._decoder.operations.reads_stems
         self._prefixes = PrefixCache(prefix_cache_bytes)
         self._rows: list[_Row] = []
         self._tails = Slots(8, 256) if self._shares_stems else Slots(8, 64, masked=True)
@@ -67,7 +68,7 @@ class TunedRunner:
         self._decoder.load(weights)
 
     def attach(self, key: tuple[str, str], adapter: Adapter) -> None:
-        self.adapters[key] = Deltas(adapter)
+        self.adapters[key] = Deltas(adapter, self._decoder.operations)
 
     def unload(self) -> None:
         self.adapters.clear()

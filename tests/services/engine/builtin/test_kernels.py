@@ -40,6 +40,18 @@ def test_norms_gates_and_rotations(heads, dtype, rows):
     assert_close(qkv, expected)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_an_adapter_changes_only_its_own_rows(dtype, seed):
+    chance = random.Random(seed)
+    rows, inputs, rank, outputs = (chance.choice([1, 7, 16, 33, 96]) for _ in range(4))
+    places = torch.tensor(sorted(chance.sample(range(rows), chance.randint(1, rows))))
+    x, y = (torch.randn(rows, size).to(dtype) for size in (inputs, outputs))
+    down, up, expected = torch.randn(rank, inputs) / 9, torch.randn(outputs, rank), y.double()
+    Kernels(SHAPES[0], dtype).for_adapter(down, up, x)(y, x, places)
+    Operations(SHAPES[0]).for_adapter(down, up, expected)(expected, x.double(), places)
+    assert_close(y, expected)
+
+
 @pytest.mark.parametrize("heads", SHAPES, ids=str)
 @pytest.mark.parametrize("seed", range(3))
 def test_a_step_attends_over_stem_and_tail_and_extends_the_tail(heads, dtype, seed):

@@ -177,7 +177,8 @@ def test_the_prefix_cache_keeps_to_its_budget_and_sleep_frees_it(tiny):
     assert driver.sample([token] * 200, 2) == before
 
 
-def test_an_adapter_is_merged_only_while_one_run_has_the_engine(tiny, tmp_path):
+def test_an_adapter_is_merged_only_while_one_run_has_the_engine(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "false")  # The compiled kernels never merge one.
     driver, learner, now = Driver(tiny()), make_learner(tiny()), [0]
     driver.scheduler.residency._clock = lambda: now[0]
 
@@ -220,8 +221,6 @@ def test_a_checkpoint_of_16_bits_is_computed_in_32_beside_its_adapters(
     folder = shutil.copytree(tiny(architecture), tmp_path / "model")
     plain_model(folder).bfloat16().save_pretrained(folder)
     driver, learner = Driver(folder), make_learner(folder, trainer__learning_rate=0.01)
-    if not driver.scheduler.runner.leaves_adapters_apart:
-        pytest.skip("this CPU has no such kernel")
     whole = make_learner(folder, trainer__lora=None, trainer__learning_rate=0.01)
     for step, trained in enumerate([learner, learner, whole, learner]):
         trained.step = 0

@@ -18,7 +18,7 @@ from groupmesh.runs.policies import seal_policy
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA, PolicyVersion
 
 GOAL, TIMED_STEPS = 0.35, 10
-EVALUATED = (1, 2, 4, 10, 20, 40, 80)
+EVALUATED = (1, 2, 3, 4, 6, 10, 20, 40, 80)
 Curve = list[tuple[float, float]]
 
 

@@ -162,7 +162,7 @@ typedef struct {
 } Reader;
 
 static void read_tile(Reader *reader, const stored *keys, const stored *values, int count) {
-  float scores[SHARING][TILE * LANES];
+  float scores[SHARING][2 * TILE * LANES], *weights[SHARING];
   for (int at = 0; at < count; at++) {
     vector partial[SHARING] = {0};
     for (int v = 0; v < VECTORS; v++) {
@@ -176,9 +176,13 @@ static void read_tile(Reader *reader, const stored *keys, const stored *values, 
   for (int q = 0; q < SHARING; q++) {
     float *own = scores[q], top = reader->tops[q], total = 0;
     // Adding neighbours over the whole tile is several times faster than a sum for each key.
-    for (int left = LANES / 2; left; left /= 2)
+    for (int left = LANES / 2; left; left /= 2) {
+      float *halved = own + 2 * count * left;
 #pragma omp simd
-      for (int i = 0; i < count * left; i++) own[i] = own[2 * i] + own[2 * i + 1];
+      for (int i = 0; i < count * left; i++) halved[i] = own[2 * i] + own[2 * i + 1];
+      own = halved;
+    }
+    weights[q] = own;
 #pragma omp simd reduction(max : top)
     for (int at = 0; at < count; at++) top = own[at] > top ? own[at] : top;
 #pragma omp simd reduction(+ : total)
@@ -192,14 +196,15 @@ static void read_tile(Reader *reader, const stored *keys, const stored *values, 
     for (int v = 0; v < VECTORS; v++) {
       vector value = load(values + at * WIDTH, v);
       __builtin_prefetch(keys + (count + at) * WIDTH + v * LANES);
-      for (int q = 0; q < SHARING; q++) sums[q][v] += scores[q][at] * value;
+      for (int q = 0; q < SHARING; q++) sums[q][v] += weights[q][at] * value;
     }
   memcpy(reader->sums, sums, sizeof sums);
 }
 
 static void read_all(Reader *reader, const stored *keys, const stored *values, int64_t count) {
   for (int64_t at = 0; at < count; at += TILE)
-    read_tile(reader, keys + at * WIDTH, values + at * WIDTH, count - at < TILE ? count - at : TILE);
+    read_tile(reader, keys + at * WIDTH, values + at * WIDTH,
+              count - at < TILE ? count - at : TILE);
 }
 
 // [2 * layers, slots, KV_HEADS, room, WIDTH]

@@ -11,8 +11,8 @@ _Key = tuple[Hashable, tuple[Hashable, ...]]
 
 
 class PrefixCache:
-    """Whole blocks only, in a tree, so that a common start is stored once. The least recently used
-    go first. A scope names the weights, so nothing stale is ever found."""
+    """Blocks in a tree, so that a common start is stored once. A context's last block may be short.
+    The least recently used go first. A scope names the weights, so nothing stale is ever found."""
 
     def __init__(self, budget_bytes: int) -> None:
         self._budget = budget_bytes
@@ -23,6 +23,10 @@ class PrefixCache:
     def find(self, scope: Hashable, tokens: Sequence[Hashable]) -> list[Tensor]:
         """The blocks with which `tokens` start."""
         return self._walk(scope, tokens, None)
+
+    def length_of(self, scope: Hashable, tokens: Sequence[Hashable]) -> int:
+        """Of the start that `find` gives."""
+        return sum(block.shape[2] for block in self.find(scope, tokens))
 
     def store(
         self, scope: Hashable, tokens: Sequence[Hashable], read: Callable[[int], Tensor]
@@ -42,16 +46,20 @@ class PrefixCache:
     ) -> list[Tensor]:
         path: list[_Key] = []
         blocks: list[Tensor] = []
-        for start in range(0, len(tokens) - BLOCK + 1, BLOCK):
-            key = (parent, tuple(tokens[start : start + BLOCK]))
-            if key not in self._blocks:
-                if read is None or (blocks and (len(blocks) + 1) * blocks[0].nbytes > self._budget):
-                    break
-                self._blocks[key] = next(self._numbers), read(start)
-                self.bytes += self._blocks[key][1].nbytes
+        for start in range(0, len(tokens), BLOCK):
+            wanted = tuple(tokens[start : start + BLOCK])
+            has_room = not blocks or (len(blocks) + 1) * blocks[0].nbytes <= self._budget
+            if read and has_room and (parent, wanted) not in self._blocks:
+                self._blocks[parent, wanted] = next(self._numbers), (block := read(start))
+                self.bytes += block.nbytes
+            starts = ((parent, wanted[:length]) for length in range(len(wanted), 0, -1))
+            if not (key := next((key for key in starts if key in self._blocks), None)):
+                break
             parent, block = self._blocks[key]
             path.append(key)
             blocks.append(block)
+            if len(key[1]) < BLOCK:
+                break
         for key in reversed(path):  # So that a block outlives those that need it.
             self._blocks.move_to_end(key)
         return blocks

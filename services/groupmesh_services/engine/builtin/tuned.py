@@ -85,7 +85,7 @@ class TunedRunner:
         return self._tails.tensor.nbytes + self._stems.tensor.nbytes + self._prefixes.bytes
 
     def to_prefill(self, job: Job) -> int:
-        return len(job.prompt) - BLOCK * len(self._prefixes.find(job.scope, job.prompt[:-1]))
+        return len(job.prompt) - self._prefixes.length_of(job.scope, job.prompt[:-1])
 
     def add(self, jobs: Sequence[Job]) -> Tensor:
         prompts = [_Context(job.scope, job.prompt) for job in jobs]
@@ -198,7 +198,7 @@ class TunedRunner:
         while waiting:
             wave: dict[Hashable, _Context] = {}
             for stem in waiting:
-                cached = BLOCK * len(self._prefixes.find(stem.scope, stem.tokens[:-1]))
+                cached = self._prefixes.length_of(stem.scope, stem.tokens[:-1])
                 wave.setdefault((stem.scope, stem.tokens[: cached + _WORTH_WAITING]), stem)
             results = self._compute(list(wave.values()), [None] * len(wave), seen)
             self._stems.extend([stretch for stretch, _, _ in results])

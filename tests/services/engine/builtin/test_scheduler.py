@@ -160,10 +160,10 @@ def test_later_turns_of_several_adapters_at_once_get_their_own_logprobs(
 
 
 def test_a_later_turn_computes_only_what_is_new_and_only_for_its_own_team(tiny):
-    driver, context = Driver(tiny()), list(range(3, 70))
+    driver, context = Driver(tiny()), list(range(3, 71))
     first = driver.sample(context, 30, team="a")
     context += [*first.token_ids, 5, 6]
-    assert first.cached_tokens == 0 and driver.sample(context, 1, team="a").cached_tokens > 90
+    assert first.cached_tokens == 0 and driver.sample(context, 1, team="a").cached_tokens == 93
     assert driver.sample(context, 1, team="b").cached_tokens == 0
 
 

@@ -201,53 +201,56 @@ static void read_tile(Reader *reader, const stored *keys, const stored *values, 
   memcpy(reader->sums, sums, sizeof sums);
 }
 
-static void read_all(Reader *reader, const stored *keys, const stored *values, int64_t count) {
-  for (int64_t at = 0; at < count; at += TILE)
-    read_tile(reader, keys + at * WIDTH, values + at * WIDTH,
-              count - at < TILE ? count - at : TILE);
+// Keys and values of [2 * layers, KV_HEADS, length, WIDTH], with these strides for the first two.
+typedef struct { stored *start; int64_t part, head, length; } Stretch;
+
+static stored *within(Stretch stretch, int64_t part, int64_t head) {
+  return stretch.start + part * stretch.part + head * stretch.head;
 }
 
-// [2 * layers, slots, KV_HEADS, room, WIDTH]
-typedef struct { stored *start; int64_t slots, room; } Cache;
-
-static stored *within(const Cache *cache, int64_t part, int64_t slot, int64_t head) {
-  return cache->start + ((part * cache->slots + slot) * KV_HEADS + head) * cache->room * WIDTH;
+static void read_all(Reader *reader, Stretch stretch, int64_t layer, int64_t head) {
+  for (int64_t at = 0; at < stretch.length; at += TILE)
+    read_tile(reader, within(stretch, 2 * layer, head) + at * WIDTH,
+              within(stretch, 2 * layer + 1, head) + at * WIDTH,
+              stretch.length - at < TILE ? stretch.length - at : TILE);
 }
 
-// A row's slot among the tails is its own number.
-typedef struct { int64_t source, leads, stem, stem_length, tail_length; } Row;
+// A token's tail ends with itself. Several may have one source in `qkv`, and one of them leads.
+typedef struct { int64_t source, leads; Stretch stem, tail; } Token;
 
-// Each row adds its source's key and value to its tail. One that leads also attends for the source.
-void attend(stored *out, const stored *qkv, int64_t layer, const Cache *tails, const Cache *stems,
-            const Row *rows, int64_t count) {
-#pragma omp parallel for collapse(2) schedule(dynamic, 2)
-  for (int64_t head = 0; head < KV_HEADS; head++) {
-    for (int64_t slot = 0; slot < count; slot++) {
-      Row row = rows[slot];
-      const stored *own = qkv + row.source * ROW;
-      stored *keys = within(tails, 2 * layer, slot, head);
-      stored *values = within(tails, 2 * layer + 1, slot, head);
-      int64_t end = row.tail_length * WIDTH, bytes = WIDTH * sizeof(stored);
-      memcpy(keys + end, own + (HEADS + head) * WIDTH, bytes);
-      memcpy(values + end, own + (HEADS + KV_HEADS + head) * WIDTH, bytes);
-      if (!row.leads) continue;
-
-      Reader reader = {0};
-      for (int q = 0; q < SHARING; q++) {
-        reader.tops[q] = -INFINITY;
-        const stored *query = own + (head * SHARING + q) * WIDTH;
-        for (int v = 0; v < VECTORS; v++)
-          reader.queries[q][v] = load(query, v) * (1 / sqrtf(WIDTH));
-      }
-      read_all(&reader, within(stems, 2 * layer, row.stem, head),
-               within(stems, 2 * layer + 1, row.stem, head), row.stem_length);
-      read_all(&reader, keys, values, row.tail_length + 1);
-      stored *result = out + (row.source * HEADS + head * SHARING) * WIDTH;
-      for (int q = 0; q < SHARING; q++)
-        for (int v = 0; v < VECTORS; v++) {
-          vector mean = reader.sums[q][v] / reader.totals[q];
-          for (int i = 0; i < LANES; i++) result[q * WIDTH + place(v, i)] = narrow(mean[i]);
+// Each token writes its key and value, and then those that lead attend for their source.
+void attend(stored *out, const stored *qkv, int64_t layer, const Token *tokens, int64_t count) {
+#pragma omp parallel
+  {
+#pragma omp for
+    for (int64_t n = 0; n < count; n++)
+      for (int kind = 0; kind < 2; kind++)
+        for (int head = 0; head < KV_HEADS; head++) {
+          Stretch tail = tokens[n].tail;
+          memcpy(within(tail, 2 * layer + kind, head) + (tail.length - 1) * WIDTH,
+                 qkv + tokens[n].source * ROW + (HEADS + kind * KV_HEADS + head) * WIDTH,
+                 WIDTH * sizeof(stored));
         }
-    }
+    // By head first, so that a stem stays in the cache for all who share it.
+#pragma omp for collapse(2) schedule(dynamic, 2)
+    for (int64_t head = 0; head < KV_HEADS; head++)
+      for (int64_t n = 0; n < count; n++) {
+        if (!tokens[n].leads) continue;
+        const stored *queries = qkv + tokens[n].source * ROW + head * SHARING * WIDTH;
+        Reader reader = {0};
+        for (int q = 0; q < SHARING; q++) {
+          reader.tops[q] = -INFINITY;
+          for (int v = 0; v < VECTORS; v++)
+            reader.queries[q][v] = load(queries + q * WIDTH, v) * (1 / sqrtf(WIDTH));
+        }
+        read_all(&reader, tokens[n].stem, layer, head);
+        read_all(&reader, tokens[n].tail, layer, head);
+        stored *result = out + (tokens[n].source * HEADS + head * SHARING) * WIDTH;
+        for (int q = 0; q < SHARING; q++)
+          for (int v = 0; v < VECTORS; v++) {
+            vector mean = reader.sums[q][v] / reader.totals[q];
+            for (int i = 0; i < LANES; i++) result[q * WIDTH + place(v, i)] = narrow(mean[i]);
+          }
+      }
   }
 }

@@ -10,7 +10,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from ctypes import c_double, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -20,7 +20,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from groupmesh.errors import describe
-from groupmesh_services.engine.builtin.operations import Adapt, Attention, Heads, Operations
+from groupmesh_services.engine.builtin.operations import (
+    Adapt,
+    Attention,
+    Heads,
+    Operations,
+    Prefill,
+)
 from groupmesh_services.engine.builtin.slots import Slots
 
 log = logging.getLogger(__name__)
@@ -31,7 +37,7 @@ _SIGNATURES = {
     "gate": [c_void_p, c_void_p, c_int64, c_int64],
     "rotate": [c_void_p, c_void_p, c_void_p, c_int64],
     "adapt": [c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_int64, c_int64, c_int64],
-    "attend": [c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_void_p, c_int64],
+    "attend": [c_void_p, c_void_p, c_int64, c_void_p, c_int64],
 }
 
 
@@ -81,25 +87,41 @@ class Kernels(Operations):
         self, tails: Slots, stems: Slots, stem_of: Sequence[int], source_of: Sequence[int]
     ) -> Attention:
         leader_of = {source: row for row, source in enumerate(source_of)}
-        rows = _numbers(
-            number
-            for row, (source, stem, length) in enumerate(
-                zip(source_of, stem_of, tails.lengths, strict=True)
-            )
-            for number in (source, leader_of[source] == row, stem, stems.lengths[stem], length)
-        )
-        assert max(tails.lengths) < tails.tensor.shape[3]
-        caches = [_numbers([self._at(s.tensor), *s.tensor.shape[1:4:2]]) for s in (tails, stems)]
+        far = [self._stretch(stems[slot]) for slot in range(len(stems.lengths))]
+        start, *strides, room = self._stretch(tails.tensor[:, 0])
+        assert max(tails.lengths) < room
+        step = tails.tensor.stride(1) * self._dtype.itemsize
+        rows = enumerate(zip(source_of, stem_of, tails.lengths, strict=True))
+        tokens = [
+            (source, leader_of[source] == row, *far[stem], start + row * step, *strides, length + 1)
+            for row, (source, stem, length) in rows
+        ]
+        return self._attention(tokens, len(leader_of))
+
+    def for_prefill(self, prefills: Sequence[Prefill]) -> Attention:
+        tokens: list[tuple[int, ...]] = []
+        for stem, tail, count in prefills:
+            far, (*near, length) = self._stretch(stem), self._stretch(tail)
+            for end in range(length - count + 1, length + 1):
+                tokens.append((len(tokens), True, *far, *near, end))
+        return self._attention(tokens, len(tokens))
+
+    def _attention(self, tokens: Sequence[tuple[int, ...]], sources: int) -> Attention:
+        """From the fields of kernels.c's Token. The caller keeps what they point to alive."""
+        table, (queries, keys, width) = torch.tensor(tokens), self.heads
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
-            out = qkv.new_empty(len(leader_of), self.heads.queries * self.heads.width)
-            at = self._at(
-                qkv, len(out) * (self.heads.queries + 2 * self.heads.keys) * self.heads.width
-            )
-            self._library.attend(out.data_ptr(), at, layer, *caches, rows, len(source_of))
+            out = qkv.new_empty(sources, queries * width)
+            given = self._at(qkv, sources * (queries + 2 * keys) * width)
+            self._library.attend(out.data_ptr(), given, layer, table.data_ptr(), len(tokens))
             return out
 
         return attend
+
+    def _stretch(self, stretch: Tensor) -> tuple[int, int, int, int]:
+        part, head, *rest = stretch.stride()
+        assert stretch.dtype == self._dtype and rest == [self.heads.width, 1]
+        return stretch.data_ptr(), part, head, stretch.shape[2]
 
     def _at(self, tensor: Tensor, size: int | None = None) -> int:
         assert tensor.dtype == self._dtype and tensor.is_contiguous()
@@ -111,11 +133,6 @@ def _in_panels(matrix: Tensor) -> Tensor:
     """From [outputs, inputs] to [panels, inputs, _PANEL]."""
     whole = pad(matrix, (0, 0, 0, spare)) if (spare := -len(matrix) % _PANEL) else matrix
     return whole.float().reshape(-1, _PANEL, matrix.shape[1]).mT.contiguous()
-
-
-def _numbers(values: Iterable[int]) -> ctypes.Array[c_int64]:
-    listed = list(values)
-    return (c_int64 * len(listed))(*listed)
 
 
 @cache

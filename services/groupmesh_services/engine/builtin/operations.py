@@ -25,7 +25,16 @@ class Heads(NamedTuple):
         return qkv.split_with_sizes([self.queries, self.keys, self.keys], 1)
 
 
+class Prefill(NamedTuple):
+    stem: Tensor
+    tail: Tensor
+    #: How many of the tail's last positions are to be computed.
+    new: int
+
+
 class Operations:
+    """Unlike the compiled kernels, these read no stems. A row's whole context is in its tail."""
+
     compiled = False
 
     def __init__(self, heads: Heads) -> None:
@@ -57,10 +66,7 @@ class Operations:
     def for_step(
         self, tails: Slots, stems: Slots, stem_of: Sequence[int], source_of: Sequence[int]
     ) -> Attention:
-        """Each row's new token is one of those that are computed, and goes into its tail.
-
-        Only the compiled kernels read stems. Here a row's whole context is in its tail.
-        """
+        """Each row's new token is one of those that are computed, and goes into its tail."""
         count, device = len(source_of), tails.tensor.device
         leader_of = {source: row for row, source in enumerate(source_of)}
         every_row, ends, sources, leaders = (
@@ -81,22 +87,20 @@ class Operations:
 
         return attend
 
-    def for_prefill(
-        self, pasts: Sequence[Sequence[Tensor]], computed: Sequence[Tensor]
-    ) -> Attention:
-        """Stretches lie end to end. Each follows its past's pieces, and goes into `computed`."""
-        lengths, masks = [stretch.shape[2] for stretch in computed], []
-        for past, length, stretch in zip(pasts, lengths, computed, strict=True):
-            before = sum(piece.shape[2] for piece in past)
-            mask = stretch.new_full((length, before + length), -torch.inf) if before else None
+    def for_prefill(self, prefills: Sequence[Prefill]) -> Attention:
+        """Their new tokens lie end to end."""
+        counts, masks = [prefill.new for prefill in prefills], []
+        for _, tail, count in prefills:
+            before = tail.shape[2] - count
+            mask = tail.new_full((count, before + count), -torch.inf) if before else None
             masks.append(None if mask is None else mask.triu_(before + 1))
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
-            outputs, own = [], slice(2 * layer, 2 * layer + 2)
-            parts = (x.transpose(0, 1).split(lengths, 1) for x in self.heads.split(qkv))
-            for past, stretch, mask, q, k, v in zip(pasts, computed, masks, *parts, strict=True):
-                stretch[2 * layer], stretch[2 * layer + 1] = k, v
-                keys, values = torch.cat([piece[own] for piece in (*past, stretch)], 2).chunk(2)
+            outputs = []
+            parts = (x.transpose(0, 1).split(counts, 1) for x in self.heads.split(qkv))
+            for (_, tail, count), mask, q, k, v in zip(prefills, masks, *parts, strict=True):
+                keys, values = tail[2 * layer : 2 * layer + 2].chunk(2)
+                keys[0, :, -count:], values[0, :, -count:] = k, v
                 output = functional.scaled_dot_product_attention(
                     q[None], keys, values, mask, is_causal=mask is None, enable_gqa=True
                 )

@@ -9,9 +9,9 @@ from torch import Tensor
 class Slots:
     """A stretch is [2 * layers, heads, positions, width]: each layer's keys, then its values."""
 
-    def __init__(self, slot_step: int, spare_length: int, *, masked: bool = False) -> None:
+    def __init__(self, slot_step: int, *, masked: bool = False) -> None:
         """Spare room costs nothing until it is written, unless it is read and then `masked`."""
-        self._slot_step, self._spare_length, self._masked = slot_step, spare_length, masked
+        self._slot_step, self._masked = slot_step, masked
         #: [2 * layers, slots, heads, positions, width]
         self.tensor = torch.empty(0, 0, 0, 0, 0)
         self.lengths: list[int] = []
@@ -19,21 +19,21 @@ class Slots:
     def __getitem__(self, slot: int) -> Tensor:
         return self.tensor[:, slot, :, : self.lengths[slot]]
 
-    def extend(self, stretches: Sequence[Tensor]) -> None:
+    def extend(self, stretches: Sequence[Tensor], spare: int = 0) -> None:
         if stretches:
             longest = max(stretch.shape[2] for stretch in stretches)
-            self.reserve(len(self.lengths) + len(stretches), longest, stretches[0])
+            self.reserve(len(self.lengths) + len(stretches), longest, spare, stretches[0])
         for stretch in stretches:
             self.lengths.append(stretch.shape[2])
             self[len(self.lengths) - 1].copy_(stretch)
 
-    def reserve(self, slots: int, length: int, like: Tensor) -> None:
+    def reserve(self, slots: int, length: int, spare: int, like: Tensor) -> None:
         """Growing one way also trims the other to what is in use, so the size tracks the batch."""
         old, used, live = self.tensor, max(self.lengths, default=0), len(self.lengths)
         if slots <= old.shape[1] and length <= old.shape[3]:
             return
         layers, heads, _, width = like.shape
-        slots, length = slots + -slots % self._slot_step, max(length, used) + self._spare_length
+        slots, length = slots + -slots % self._slot_step, max(length, used) + spare
         self.tensor = like.new_empty(layers, slots, heads, length, width)
         if self._masked:  # A masked NaN would still spoil the attention's sum.
             self.tensor.zero_()

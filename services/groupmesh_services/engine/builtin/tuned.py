@@ -18,12 +18,15 @@ from groupmesh.vision.patches import Picture, Token
 from groupmesh.vision.sight import Encoded, Seen, embed, positions
 from groupmesh_services.engine.builtin.decoder import Adapted, Decoder, Deltas
 from groupmesh_services.engine.builtin.job import Job
+from groupmesh_services.engine.builtin.operations import Prefill
 from groupmesh_services.engine.builtin.prefix_cache import BLOCK, PrefixCache
 from groupmesh_services.engine.builtin.slots import Slots
 
 _REMEMBERED_STEMS = 256
 # New prompts that start alike for this long are computed one after another, through the cache.
 _WORTH_WAITING = 64
+# Tails get room for up to so many tokens at a time.
+_SPARE_LENGTH = 256
 _SeenByScope = Mapping[Hashable, Seen]
 
 
@@ -55,8 +58,7 @@ class TunedRunner:
         self._lineages = itertools.count()
         self._prefixes = PrefixCache(prefix_cache_bytes)
         self._rows: list[_Row] = []
-        self._tails = Slots(8, 256) if self._shares_stems else Slots(8, 64, masked=True)
-        self._stems = Slots(4, 0)
+        self._tails, self._stems = Slots(8, masked=not self._shares_stems), Slots(4)
         # The state after each stem that is in `_stems`, in the same order.
         self._stem_ends: dict[_Context, Tensor] = {}
         self._recent_stems: OrderedDict[_Context, None] = OrderedDict()
@@ -119,12 +121,13 @@ class TunedRunner:
             if prompt not in after:
                 after[prompt] = int(positions(job.prompt, job.seen, self._axes).max()) + 1
             self._rows.append(_Row(prompt, stem, ends[prompt], after[prompt], [], prompt))
-        self._tails.extend([tails[prompt] for prompt in prompts])
+        longest = max(job.full_length - len(job.prompt) for job in jobs)
+        self._tails.extend([tails[prompt] for prompt in prompts], min(longest, _SPARE_LENGTH))
         return self._decoder.logits(torch.stack([ends[prompt] for prompt in prompts]))
 
     def step(self, tokens: Sequence[int]) -> Tensor:
         tails, rows = self._tails, self._rows
-        tails.reserve(len(rows), max(tails.lengths) + 1, tails[0])
+        tails.reserve(len(rows), max(tails.lengths) + 1, _SPARE_LENGTH, tails[0])
         slot_of = {stem: slot for slot, stem in enumerate(self._stem_ends)}
         stem_of = [slot_of[row.stem] for row in rows] if slot_of else []
         # Samples that have not yet parted are computed once.
@@ -214,17 +217,19 @@ class TunedRunner:
         hidden state, and how many tokens were not cached."""
         if not contexts:
             return []
-        pasts, cached, spans = [], [], []
+        prefills, spans = [], []
         for context, start in zip(contexts, starts, strict=True):
-            given = 0 if start is None else start.shape[2]
-            blocks = self._prefixes.find(context.scope, context.tokens[:-1])[given // BLOCK :]
-            found = [torch.cat(blocks, 2)[:, :, given % BLOCK :]] if blocks else []
-            cached.append(found)
-            pasts.append(found if start is None else [start, *found])
-            spans.append(range(sum(piece.shape[2] for piece in pasts[-1]), len(context.tokens)))
+            stem = self._decoder.empty_stretch(0) if start is None else start
+            known = given = stem.shape[2]
+            tail = self._decoder.empty_stretch(len(context.tokens) - given)
+            if blocks := self._prefixes.find(context.scope, context.tokens[:-1])[given // BLOCK :]:
+                found = torch.cat(blocks, 2)[:, :, given % BLOCK :]
+                tail[:, :, : found.shape[2]] = found
+                known += found.shape[2]
+            spans.append(range(known, len(context.tokens)))
+            prefills.append(Prefill(stem, tail, len(spans[-1])))
         lengths = list(map(len, spans))
         self.prefilled_tokens += sum(lengths)
-        fresh = [self._decoder.empty_stretch(length) for length in lengths]
         table, embedded, places = self._decoder.embedding, [], []
         for (scope, tokens), span in zip(contexts, spans, strict=True):
             embedded.append(
@@ -234,14 +239,13 @@ class TunedRunner:
         hidden = self._decoder.hidden(
             torch.cat(embedded),
             torch.cat(places, 1).to(table.device),
-            self._decoder.operations.for_prefill(pasts, fresh),
+            self._decoder.operations.for_prefill(prefills),
             self._adapted(contexts, lengths),
         )[[end - 1 for end in itertools.accumulate(lengths)]]
-        for context, past, stretch, end in zip(contexts, pasts, fresh, hidden, strict=True):
+        for context, (stem, tail, _), end in zip(contexts, prefills, hidden, strict=True):
             if end.isfinite().all():
-                self._remember(context, [*past, stretch])
-        whole = (torch.cat([*c, f], 2) if c else f for c, f in zip(cached, fresh, strict=True))
-        return list(zip(whole, hidden, lengths, strict=True))
+                self._remember(context, [stem, tail])
+        return [(tail, end, new) for (_, tail, new), end in zip(prefills, hidden, strict=True)]
 
     def _remember(self, context: _Context, pieces: Sequence[Tensor]) -> None:
         def block_at(position: int) -> Tensor:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from groupmesh_services.engine.builtin.kernels import Kernels, fastest_operations
-from groupmesh_services.engine.builtin.operations import Heads, Operations
+from groupmesh_services.engine.builtin.operations import Heads, Operations, Prefill
 from groupmesh_services.engine.builtin.slots import Slots
 from tests.support.gradients import CPU
 
@@ -55,7 +55,7 @@ def test_an_adapter_changes_only_its_own_rows(dtype, seed):
 @pytest.mark.parametrize("heads", SHAPES, ids=str)
 @pytest.mark.parametrize("seed", range(3))
 def test_a_step_attends_over_stem_and_tail_and_extends_the_tail(heads, dtype, seed):
-    chance, stems, tails = random.Random(seed), Slots(4, 0), Slots(8, 1)
+    chance, stems, tails = random.Random(seed), Slots(4), Slots(8)
 
     def stretch(*lengths):
         return (3 * torch.randn(4, heads.keys, chance.choice(lengths), heads.width)).to(dtype)
@@ -65,15 +65,31 @@ def test_a_step_attends_over_stem_and_tail_and_extends_the_tail(heads, dtype, se
     sources[-1][1][2, 0, :1] = torch.nan
     source_of = [0, 1, 0, 2, 3, 4, 2, 5, 0]
     stem_of, own = zip(*(sources[n] for n in source_of), strict=True)
-    tails.extend(own)
-    whole = Slots(8, 1, masked=True)
-    whole.extend([torch.cat([stems[s], t], 2).double() for s, t in zip(stem_of, own, strict=True)])
+    tails.extend(own, spare=1)
+    whole = Slots(8, masked=True)
+    whole.extend(
+        [torch.cat([stems[s], t], 2).double() for s, t in zip(stem_of, own, strict=True)], 1
+    )
 
     qkv = torch.randn(6, heads.queries + 2 * heads.keys, heads.width).to(dtype)
     actual = Kernels(heads, dtype).for_step(tails, stems, stem_of, source_of)(1, qkv)
     assert_close(actual, Operations(heads).for_step(whole, stems, [], source_of)(1, qkv.double()))
     for row, (end, whole_end) in enumerate(zip(tails.lengths, whole.lengths, strict=True)):
         assert_close(tails.tensor[2:, row, :, end], whole.tensor[2:, row, :, whole_end])
+
+
+@pytest.mark.parametrize("heads", SHAPES, ids=str)
+def test_a_prefill_attends_causally_after_its_stem_and_what_was_cached(heads, dtype):
+    ours, theirs = [], []
+    for stem, tail, new in [(0, 70, 70), (65, 9, 2), (3, 1, 1), (0, 130, 1)]:
+        whole = torch.randn(4, heads.keys, stem + tail, heads.width).to(dtype)
+        ours.append(Prefill(whole[:, :, :stem], whole[:, :, stem:].clone(), new))
+        theirs.append(Prefill(whole[:, :, :0], whole.double(), new))
+    qkv = torch.randn(74, heads.queries + 2 * heads.keys, heads.width).to(dtype)
+    actual = Kernels(heads, dtype).for_prefill(ours)(1, qkv)
+    assert_close(actual, Operations(heads).for_prefill(theirs)(1, qkv.double()))
+    for own, other in zip(ours, theirs, strict=True):
+        assert_close(own.tail, other.tail[:, :, own.stem.shape[2] :])
 
 
 @pytest.mark.parametrize("compiler", ["false", "no-such-compiler"])

@@ -65,7 +65,7 @@ def test_the_cpu_image_builds_and_trains_a_step_without_root(tiny, tmp_path, rec
         "constraints.txt",
         "-w",
         wheels,
-        ".[mcp]",
+        ".[mcp,vision]",
         "hatchling",
         "async-timeout",  # redis needs it on Debian's Python, which is older than ours.
         cwd=ROOT,
@@ -109,4 +109,5 @@ def test_the_cpu_image_builds_and_trains_a_step_without_root(tiny, tmp_path, rec
     finally:
         subprocess.run(["rm", "-rf", tmp_path / "images", root, wheels])
     assert result["step"] == 1 and result["grad_norm"] > 0
+    assert "C compiler" not in (project.run / "logs/engine.log").read_text()
     record_property("figures", f"one step, reward {result['reward_mean']:.3f}")

@@ -1,7 +1,9 @@
 """Counted in tokens from a real engine, so the machine's speed does not matter."""
 
 import asyncio
+import threading
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -29,10 +31,11 @@ async def test_a_team_keeps_its_share_beside_a_flood_of_longer_requests(
         return Caller(teams_pb2.ROLE_MEMBER, team)
 
     config, pool, tokens = make_config(tiny(), engine__max_requests=16), Pool(Router()), Counter()
-    async with running(BuiltInEngine(tiny(), config), config) as engine:
-        pool.add((await serve(engine))[0])
+    engine, gateway = BuiltInEngine(tiny(), config), Gateway(pool)
+    async with running(engine, config) as servicer:
+        pool.add((await serve(servicer))[0])
         await pool.changed.wait()
-        address, _ = await serve(Gateway(pool), guard=Guard("admin", look_up))
+        address, _ = await serve(gateway, guard=Guard("admin", look_up))
 
         async def client(stub, team, length):
             request = GenerateRequest(token_ids=[5], sampling={"top_p": 1, "max_tokens": length})
@@ -43,7 +46,13 @@ async def test_a_team_keeps_its_share_beside_a_flood_of_longer_requests(
         async with rpc.connect(address, "calm") as calm, rpc.connect(address, "flood") as flood:
             clients = [client(GenerationServiceStub(flood), "flood", 20) for _ in range(300)]
             clients += [client(GenerationServiceStub(calm), "calm", 8) for _ in range(40)]
-            await asyncio.gather(*clients)
+            # Until both teams wait, the first to come would rightly have the engine to itself.
+            engine.scheduler.call(partial((all_wait := threading.Event()).wait, 60))
+            finished = asyncio.gather(*clients)
+            while gateway.admission.open.total() < len(clients):
+                await asyncio.sleep(0.01)
+            all_wait.set()
+            await finished
         await pool.close()
     record_property("figures", str(dict(tokens)))
     assert tokens["calm"] == pytest.approx(weight * tokens["flood"], rel=0.1)

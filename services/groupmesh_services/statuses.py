@@ -11,13 +11,17 @@ from groupmesh.v1.status_pb2 import Status
 
 Context = grpc.aio.ServicerContext[Any, Any]
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
+# A reason travels in a header, in which a byte may take three. A client that gets more than 8 KiB
+# of headers may report RESOURCE_EXHAUSTED in place of the code, which reads as "try again".
+_REASON_BYTES = 2500
 
 
 class Refusal(Exception):
     """Ends a call with this code."""
 
     def __init__(self, code: grpc.StatusCode, reason: str) -> None:
-        super().__init__(reason)
+        # On a lone surrogate, as in a file's name, gRPC's abort would leave the call unanswered.
+        super().__init__(reason.encode(errors="replace")[:_REASON_BYTES].decode(errors="ignore"))
         self.code = code
 
 

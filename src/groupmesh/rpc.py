@@ -21,6 +21,8 @@ MESSAGE_OPTIONS = [
 ]
 _CHANNEL_OPTIONS = [
     *MESSAGE_OPTIONS,
+    # Or a long error that is not one of our refusals would arrive as RESOURCE_EXHAUSTED.
+    ("grpc.max_metadata_size", 2**20),
     # The default back-off grows to two minutes, which would outlast most outages.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),

@@ -1,12 +1,15 @@
 import os
 import subprocess
 
+import grpc
 import pytest
 from grpc.aio import AioRpcError
 
 from groupmesh import rpc
+from groupmesh.errors import UserError
 from groupmesh.v1.generation_pb2 import GenerateRequest
-from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
+from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer, GenerationServiceStub
+from groupmesh_services.statuses import as_status
 from tests.support.commands import groupmesh
 from tests.support.engines import ScriptedEngine
 
@@ -52,3 +55,34 @@ async def test_tls_with_client_certificates(serve, tmp_path, monkeypatch):
         async with rpc.connect(address) as channel:
             with pytest.raises(AioRpcError):
                 await GenerationServiceStub(channel).Generate(GenerateRequest()).read()
+
+
+class Failing(GenerationServiceServicer):
+    def __init__(self, error):
+        self._error = error
+
+    async def Generate(self, request, context):
+        async with as_status(context):
+            raise self._error
+
+
+async def failure_on(channel):
+    with pytest.raises(AioRpcError) as caught:
+        await GenerationServiceStub(channel).Generate(GenerateRequest(), timeout=10).read()
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    "rest", ["x" * 20_000, "字" * 2000, "\udcff"], ids=["long", "wide", "surrogate"]
+)
+async def test_a_refusal_keeps_its_code_whatever_its_reason(serve, rest):
+    address, _ = await serve(Failing(UserError(f"no such {rest}")))
+    async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as stock:
+        error = await failure_on(stock)
+    assert error.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert error.details().startswith("no such ")
+
+
+async def test_a_long_exception_does_not_pass_for_a_full_queue(serve):
+    _, channel = await serve(Failing(ValueError("x" * 20_000)))
+    assert (await failure_on(channel)).code() == grpc.StatusCode.UNKNOWN

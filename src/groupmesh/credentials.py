@@ -9,6 +9,7 @@ import grpc
 from groupmesh.errors import UserError
 
 TOKEN = "GROUPMESH_TOKEN"
+_UNPAIRED = "TLS needs both GROUPMESH_TLS_CERT and GROUPMESH_TLS_KEY"
 
 
 def _file(variable: str) -> bytes | None:
@@ -35,9 +36,10 @@ def own_token() -> str:
 def for_client() -> grpc.ChannelCredentials | None:
     if (authority := _file("GROUPMESH_TLS_CA")) is None:
         return None
-    return grpc.ssl_channel_credentials(
-        authority, _file("GROUPMESH_TLS_KEY"), _file("GROUPMESH_TLS_CERT")
-    )
+    key, certificate = _file("GROUPMESH_TLS_KEY") or None, _file("GROUPMESH_TLS_CERT") or None
+    if bool(key) != bool(certificate):  # gRPC would abort the process.
+        raise UserError(_UNPAIRED)
+    return grpc.ssl_channel_credentials(authority, key, certificate)
 
 
 def for_server() -> grpc.ServerCredentials | None:
@@ -46,7 +48,7 @@ def for_server() -> grpc.ServerCredentials | None:
     if not (key or certificate or clients):
         return None
     if not key or not certificate:
-        raise UserError("TLS needs both GROUPMESH_TLS_CERT and GROUPMESH_TLS_KEY")
+        raise UserError(_UNPAIRED)
     return grpc.ssl_server_credentials(
         [(key, certificate)], clients, require_client_auth=bool(clients)
     )

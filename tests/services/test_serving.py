@@ -5,7 +5,7 @@ import grpc
 import pytest
 from grpc.aio import AioRpcError
 
-from groupmesh import rpc
+from groupmesh import credentials, rpc
 from groupmesh.errors import UserError
 from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer, GenerationServiceStub
@@ -86,3 +86,11 @@ async def test_a_refusal_keeps_its_code_whatever_its_reason(serve, rest):
 async def test_a_long_exception_does_not_pass_for_a_full_queue(serve):
     _, channel = await serve(Failing(ValueError("x" * 20_000)))
     assert (await failure_on(channel)).code() == grpc.StatusCode.UNKNOWN
+
+
+@pytest.mark.parametrize("half", ["KEY", "CERT"])
+def test_half_of_a_client_certificate_is_refused(half, monkeypatch):
+    for name in ("CA", half):
+        monkeypatch.setenv(f"GROUPMESH_TLS_{name}", __file__)
+    with pytest.raises(UserError, match="needs both"):
+        credentials.for_client()

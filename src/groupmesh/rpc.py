@@ -26,6 +26,8 @@ _CHANNEL_OPTIONS = [
     # The default back-off grows to two minutes, which would outlast most outages.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
+    # A pod comes back at another address, and by default a name is looked up once in 30 seconds.
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
     # A machine that vanished closes no connection.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),

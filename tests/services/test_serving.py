@@ -1,4 +1,7 @@
+import asyncio
 import os
+import socket
+import struct
 import subprocess
 
 import grpc
@@ -9,6 +12,7 @@ from groupmesh import credentials, rpc
 from groupmesh.errors import UserError
 from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer, GenerationServiceStub
+from groupmesh_services.serving import start_server
 from groupmesh_services.statuses import as_status
 from tests.support.commands import groupmesh
 from tests.support.engines import ScriptedEngine
@@ -94,3 +98,39 @@ def test_half_of_a_client_certificate_is_refused(half, monkeypatch):
         monkeypatch.setenv(f"GROUPMESH_TLS_{name}", __file__)
     with pytest.raises(UserError, match="needs both"):
         credentials.for_client()
+
+
+class NameServer(asyncio.DatagramProtocol):
+    """Gives `host` for every A record that it is asked for, and has no other records."""
+
+    host = "127.0.0.1"
+
+    def connection_made(self, transport):
+        self._transport = transport
+
+    def datagram_received(self, query, sender):
+        question = query[12 : query.index(0, 12) + 5]
+        answers = int(question[-4:-2] == b"\0\1")
+        header = query[:2] + struct.pack(">5H", 0x8180, 1, answers, 0, 0)
+        record = struct.pack(">3HIH", 0xC00C, 1, 1, 0, 4) + socket.inet_aton(self.host)
+        self._transport.sendto(header + question + record * answers, sender)
+
+
+async def test_a_server_that_moves_is_found_again_soon():
+    transport, names = await asyncio.get_running_loop().create_datagram_endpoint(
+        NameServer, ("127.0.0.1", 0)
+    )
+    old, port = await start_server("127.0.0.1:0")
+    new, _ = await start_server(f"127.0.0.2:{port}")
+    target = f"dns://127.0.0.1:{transport.get_extra_info('sockname')[1]}/mesh.test:{port}"
+    try:
+        async with rpc.connect(target) as channel, asyncio.timeout(15):
+            check = channel.unary_unary("/grpc.health.v1.Health/Check")
+            await check(b"")
+            await old.stop(None)
+            await asyncio.sleep(0.2)
+            names.host = "127.0.0.2"
+            await rpc.call(check, b"")
+    finally:
+        await asyncio.gather(old.stop(None), new.stop(None))
+        transport.close()

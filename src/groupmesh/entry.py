@@ -1,6 +1,5 @@
 """How each process of the mesh starts, logs and reports a failure."""
 
-import gc
 import json
 import logging
 import os
@@ -12,6 +11,7 @@ import uvloop
 
 from groupmesh import tracing
 from groupmesh.errors import GroupmeshError
+from groupmesh.garbage import collect_rarely
 
 # The supervisor shows what follows this mark in a log as the reason that the process ended.
 ERROR_MARK = "groupmesh error: "
@@ -36,8 +36,7 @@ class _JsonLines(logging.Formatter):
 
 
 def run_process(role: str, main: Callable[[], object]) -> None:
-    # At Python's own rate, the collector adds a tenth to the time that the large imports take.
-    gc.set_threshold(50_000)
+    collect_rarely()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     if os.environ.get("GROUPMESH_LOG_FORMAT") == "json":
         logging.getLogger().handlers[0].setFormatter(_JsonLines(role))

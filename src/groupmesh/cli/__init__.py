@@ -3,7 +3,6 @@
 Each command imports what it needs, so that `--help` and mistakes answer quickly.
 """
 
-import gc
 import io
 import logging
 import os
@@ -14,6 +13,7 @@ import typer
 
 from groupmesh.cli import local, looking, shared, starting
 from groupmesh.errors import GroupmeshError
+from groupmesh.garbage import collect_rarely
 from groupmesh.terminal import printable
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class _Terminal(logging.Handler):
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # As in every service, for quicker imports.
+    collect_rarely()
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -1,6 +1,6 @@
 """The commands for a mesh that several teams share."""
 
-import json
+import io
 import logging
 import math
 import os
@@ -136,8 +136,10 @@ def watch(run: RunName, address: Address, team: Team = None) -> None:
 @runs_app.command()
 def ledger(run: RunName, address: Address, team: Team = None) -> None:
     """Print a line for each of a run's prompts: how it ended, and why if it failed."""
-    for line in _client(address, team)._read(run, "ledger.jsonl").split(b"\n")[:-1]:
-        print_json(json.loads(line))
+    from groupmesh.runs.records import parse_record
+
+    for line in parse_record(io.BytesIO(_client(address, team)._read(run, "ledger.jsonl"))):
+        print_json(line)
 
 
 @runs_app.command()

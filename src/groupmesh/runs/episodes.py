@@ -56,7 +56,8 @@ class EpisodeWriter:
             else:
                 self._kept.append((path := step_file(folder, step), path.stat().st_size))
         self._bytes = sum(size for _, size in self._kept)
-        _SCHEMA.empty_table()  # pyarrow's first imports pandas, which would hold up a step.
+        if budget_bytes:
+            _SCHEMA.empty_table()  # pyarrow's first imports pandas, which would hold up a step.
 
     def write(self, step: int, groups: Sequence[Group]) -> None:
         if not self._budget:

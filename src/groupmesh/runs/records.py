@@ -5,16 +5,21 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from groupmesh.runs.storage import commit
 
 
+def parse_record(file: BinaryIO) -> Iterator[dict[str, Any]]:
+    """A half-written last line is left out."""
+    return (json.loads(line) for line in file if line.endswith(b"\n") and line.strip())
+
+
 def read_record(path: Path) -> Iterator[dict[str, Any]]:
-    """A missing file has no lines, and a half-written last one is left out."""
+    """A missing file has no lines."""
     if path.exists():
         with path.open("rb") as file:
-            yield from (json.loads(line) for line in file if line.endswith(b"\n") and line.strip())
+            yield from parse_record(file)
 
 
 class RecordFile:

@@ -20,9 +20,11 @@ from groupmesh_trainer.pictures import Pictures
 _CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
 # Beyond this many logits, the backward pass computes them again in place of keeping them.
 _KEPT_LOGITS = 2**26
+_Head = Callable[[Tensor], Tensor]
+_Measure = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-class Scorer(torch.nn.Module):
+class LogProbModel(torch.nn.Module):
     """A module, since FSDP gathers the parameters outside the layers as its root is called."""
 
     def __init__(
@@ -45,7 +47,7 @@ class Scorer(torch.nn.Module):
         model, device = self.model, self._device
         seen = self.pictures.of(branches) if self.pictures else {}
         targets = torch.tensor([b.tokens[i] for b in branches for i in b.sampled], device=device)
-        head: Callable[[Tensor], Tensor]
+        head: _Head
         copies = None
         if self._packed:
             states, places = self._packed_states(branches, seen)
@@ -55,27 +57,27 @@ class Scorer(torch.nn.Module):
         else:
             states, head = self._padded_logits(branches, seen), torch.nn.Identity()
 
-        at_once = self._fused and torch.is_grad_enabled() and not distribution.entropy_gradient
-
-        def measure(chunk: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor]:
-            if not at_once:
-                return distribution.measure(head(chunk), chunk_targets)
-            log_probs, entropy = LogProbs.apply(
-                chunk, chunk_targets, model.lm_head.weight, distribution
-            )
-            return log_probs, entropy
-
         vocabulary = model.get_input_embeddings().num_embeddings
         rows = max(_CHUNK_LOGITS[device.type] // vocabulary, 128)
-        recompute = (
-            len(targets) * vocabulary > _KEPT_LOGITS and torch.is_grad_enabled() and not at_once
-        )
-        parts = [
-            checkpoint(measure, *chunk, use_reentrant=False) if recompute else measure(*chunk)
-            for chunk in zip(states.split(rows), targets.split(rows), strict=True)
-        ]
+        measure = self._measurer(head, distribution, len(targets) * vocabulary)
+        parts = list(map(measure, states.split(rows), targets.split(rows)))
         log_probs, entropy = (torch.cat(column) for column in zip(*parts, strict=True))
         return (log_probs, entropy) if copies is None else (log_probs[copies], entropy[copies])
+
+    def _measurer(self, head: _Head, distribution: Distribution, logits: int) -> _Measure:
+        """From a chunk of states and its targets to their logprobs and entropies."""
+
+        def plainly(chunk: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+            return distribution.measure(head(chunk), targets)
+
+        if not torch.is_grad_enabled():
+            return plainly
+        if self._fused and not distribution.entropy_gradient:
+            weight = self.model.lm_head.weight
+            return lambda chunk, targets: LogProbs.apply(chunk, targets, weight, distribution)
+        if logits > _KEPT_LOGITS:
+            return lambda chunk, targets: checkpoint(plainly, chunk, targets, use_reentrant=False)
+        return plainly
 
     def _embed(self, tokens: Sequence[Token], seen: Seen) -> Tensor:
         embedded = embed(self.model.get_input_embeddings(), tokens, seen, self._device)

@@ -16,7 +16,7 @@ from groupmesh.runs.records import RecordFile
 from groupmesh.v1.types_pb2 import Group, PolicyVersion
 from groupmesh_trainer.accounting import FailureWatch, batch_metrics, ledger_line
 from groupmesh_trainer.link import Link
-from groupmesh_trainer.team import Team
+from groupmesh_trainer.lockstep import Lockstep
 from groupmesh_trainer.trackers import Trackers
 
 log = logging.getLogger(__name__)
@@ -24,9 +24,9 @@ log = logging.getLogger(__name__)
 
 class Leader:
     def __init__(
-        self, team: Team, link: Link, directory: RunDirectory, evaluator: Evaluator
+        self, lockstep: Lockstep, link: Link, directory: RunDirectory, evaluator: Evaluator
     ) -> None:
-        self._team, self._learner, self._link = team, team.learner, link
+        self._lockstep, self._learner, self._link = lockstep, lockstep.learner, link
         self._directory, self._evaluator, self._config = directory, evaluator, evaluator.config
         self._failures = FailureWatch(self._config)
         self._takes_turns = shares_gpu(self._config)
@@ -35,7 +35,7 @@ class Leader:
 
         link.attach()
         if chosen := branch_from_latest(directory.checkpoints, link.attempt):
-            team.restore(chosen)
+            lockstep.restore(chosen)
             log.info("resuming from %s", chosen.folder)
         # The step of the last checkpoint that was begun, and of the last that was committed.
         self._saving_step = self._saved_step = step = self._learner.step
@@ -66,7 +66,7 @@ class Leader:
         return not self._stopping
 
     def _should_stop(self) -> bool:
-        self._stopping = self._team.should_stop()
+        self._stopping = self._lockstep.should_stop()
         return self._stopping
 
     def _next_batch(self) -> list[Group]:
@@ -84,7 +84,7 @@ class Leader:
         attributes = {"groupmesh.run": self._link.run, "groupmesh.step": step}
         with tracing.span("train step", "", attributes, [g.traceparent for g in groups]):
             self._set_engines(asleep=True)
-            update = self._team.learn(groups)
+            update = self._lockstep.learn(groups)
             updated = time.monotonic()
             self._sync()  # A trainer that has been fenced finds out before it writes anything.
             self._policy = self._publish()
@@ -93,7 +93,7 @@ class Leader:
         self._latest_metrics = {
             **update,
             **batch_metrics(groups, step, self._config),
-            "ranks": self._team.ranks.count,
+            "ranks": self._lockstep.ranks.count,
             "wait_seconds": arrived - previous_end,
             "update_seconds": updated - arrived,
             "publish_seconds": ended - updated,
@@ -129,7 +129,7 @@ class Leader:
         shutil.rmtree(versioned(parent, expired, attempt), ignore_errors=True)
         if step == 0:
             return self._version()  # The base model, which engines have already.
-        return self._team.publish(versioned(parent, step, attempt), self._version())
+        return self._lockstep.publish(versioned(parent, step, attempt), self._version())
 
     def _checkpoint(self) -> None:
         step = self._learner.step
@@ -137,7 +137,7 @@ class Leader:
             return
         for record in (self._metrics, self._ledger, self._evaluations):
             record.make_durable()
-        self._team.save(
+        self._lockstep.save(
             versioned(self._directory.checkpoints, step, self._link.attempt), self._version()
         )
         # Saving began by waiting for the one before.

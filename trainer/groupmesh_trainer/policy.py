@@ -25,7 +25,7 @@ from groupmesh_trainer import sharding
 from groupmesh_trainer.distribution import Distribution
 from groupmesh_trainer.episodes import Branch, Episode
 from groupmesh_trainer.fused.decoder import FusedDecoder
-from groupmesh_trainer.log_probs import Scorer
+from groupmesh_trainer.log_probs import LogProbModel
 from groupmesh_trainer.packing import PACKED_ATTENTION
 from groupmesh_trainer.pictures import Pictures
 from groupmesh_trainer.ranks import Ranks
@@ -56,9 +56,9 @@ class Policy:
         fused = None
         if lora and self.packed and not self.sharded:
             fused = FusedDecoder(self.model.get_decoder(), config.trainer.gradient_checkpointing)
-        self.scorer = self._reference = self._scorer_of(self.model, fused)
+        self.current = self._reference = self._log_prob_model(self.model, fused)
         if config.algorithm.kl_coef and not lora:
-            self._reference = self._scorer_of(
+            self._reference = self._log_prob_model(
                 self._load(folder, torch.float32).requires_grad_(False)
             )
         self.parameters: dict[str, Tensor] = {
@@ -76,7 +76,7 @@ class Policy:
             self._precision(),
             _adapter_off(self.model) if reference and self._adapted else nullcontext(),
         ):
-            log_probs, entropy = (self._reference if reference else self.scorer)(
+            log_probs, entropy = (self._reference if reference else self.current)(
                 branches, self._distribution
             )
         return log_probs, entropy
@@ -84,7 +84,7 @@ class Policy:
     def likeliest(self, branch: Branch) -> Tensor:
         """The logprob of the likeliest token at each sampled place."""
         with self._precision():
-            log_probs: Tensor = self.scorer([branch], Distribution(1, 1, greedy=True))[0]
+            log_probs: Tensor = self.current([branch], Distribution(1, 1, greedy=True))[0]
         return log_probs
 
     def gather(self, *, exact: bool) -> dict[str, Tensor]:
@@ -132,12 +132,12 @@ class Policy:
             model.get_decoder().set_attn_implementation(PACKED_ATTENTION)
         return model
 
-    def _scorer_of(self, model: Any, fused: FusedDecoder | None = None) -> Scorer:
+    def _log_prob_model(self, model: Any, fused: FusedDecoder | None = None) -> LogProbModel:
         pictures = Pictures(model, self._family, self._media) if self._family else None
-        scorer = Scorer(model, self.device, self.packed, pictures, fused)
+        module = LogProbModel(model, self.device, self.packed, pictures, fused)
         if self.sharded:
-            sharding.shard(scorer, model.get_decoder() if pictures else model, self._ranks)
-        return scorer
+            sharding.shard(module, model.get_decoder() if pictures else model, self._ranks)
+        return module
 
 
 @contextmanager

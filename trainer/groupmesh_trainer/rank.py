@@ -28,10 +28,10 @@ def train(arguments: argparse.Namespace) -> bool:
     from groupmesh_trainer.elastic.store import CoordinatorStore
     from groupmesh_trainer.learner import Learner
     from groupmesh_trainer.link import Fenced, Link
+    from groupmesh_trainer.lockstep import Lockstep
     from groupmesh_trainer.loop import Leader
     from groupmesh_trainer.ranks import Ranks
     from groupmesh_trainer.saving import disk_errors
-    from groupmesh_trainer.team import Team
 
     directory = RunDirectory(Path(arguments.directory))
     config = directory.read().config
@@ -52,17 +52,17 @@ def train(arguments: argparse.Namespace) -> bool:
         ranks.join(store, even_alone=config.trainer.shard)
         with disk_errors(directory.root):
             # Any rank that is told to stop makes all end the step that they are in, and save.
-            team = Team(Learner(config, ranks), ranks, stop := threading.Event())
+            lockstep = Lockstep(Learner(config, ranks), ranks, stop := threading.Event())
             signal.signal(signal.SIGTERM, lambda *_: stop.set())
             if ranks.rank:
-                return team.follow()
+                return lockstep.follow()
             workers = (arguments.agent_loop, arguments.reward)
             evaluator = Evaluator(config, directory.eval_rows, *workers, run=arguments.run)
-            complete = Leader(team, link, directory, evaluator).run()
+            complete = Leader(lockstep, link, directory, evaluator).run()
         tracing.flush_spans()
         if complete:
             link.finish()
-        team.dismiss(complete)
+        lockstep.dismiss(complete)
         return complete
     except Fenced as error:
         log.warning("stopping, because %s", error)

@@ -197,4 +197,4 @@ def test_the_engine_follows_the_trainer_whatever_is_trained(
         assert results[0].logprobs[::5] == pytest.approx(ours.tolist(), abs=2e-4)
     assert driver.scheduler.pictures.tower.encodings == 1 + train_tower
     if not train_tower:
-        assert learner.policy.scorer.pictures.tower.encodings == 3
+        assert learner.policy.current.pictures.tower.encodings == 3

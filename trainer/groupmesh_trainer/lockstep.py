@@ -14,7 +14,7 @@ from groupmesh_trainer.learner import Learner
 from groupmesh_trainer.ranks import Ranks
 
 
-class Team:
+class Lockstep:
     def __init__(self, learner: Learner, ranks: Ranks, stop: threading.Event) -> None:
         self.learner, self.ranks, self._stop = learner, ranks, stop
 

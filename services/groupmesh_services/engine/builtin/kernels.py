@@ -26,6 +26,7 @@ from groupmesh_services.engine.builtin.operations import (
     Heads,
     Operations,
     Prefill,
+    leader_rows,
 )
 from groupmesh_services.engine.builtin.slots import Slots
 
@@ -86,7 +87,7 @@ class Kernels(Operations):
     def for_step(
         self, tails: Slots, stems: Slots, stem_of: Sequence[int], source_of: Sequence[int]
     ) -> Attention:
-        leader_of = {source: row for row, source in enumerate(source_of)}
+        leader_of = leader_rows(source_of)
         far = [self._stretch(stems[slot]) for slot in range(len(stems.lengths))]
         start, *strides, room = self._stretch(tails.tensor[:, 0])
         assert max(tails.lengths) < room

@@ -32,6 +32,11 @@ class Prefill(NamedTuple):
     new: int
 
 
+def leader_rows(source_of: Sequence[int]) -> dict[int, int]:
+    """Of the rows that share each computed token, the one that attends for them all."""
+    return {source: row for row, source in enumerate(source_of)}
+
+
 class Operations:
     """Unlike the compiled kernels, these read no stems. A row's whole context is in its tail."""
 
@@ -68,10 +73,14 @@ class Operations:
     ) -> Attention:
         """Each row's new token is one of those that are computed, and goes into its tail."""
         count, device = len(source_of), tails.tensor.device
-        leader_of = {source: row for row, source in enumerate(source_of)}
         every_row, ends, sources, leaders = (
             torch.tensor(places, device=device)
-            for places in (range(count), tails.lengths, source_of, [*leader_of.values()])
+            for places in (
+                range(count),
+                tails.lengths,
+                source_of,
+                [*leader_rows(source_of).values()],
+            )
         )
         mask = tails.mask(extra=1)
 

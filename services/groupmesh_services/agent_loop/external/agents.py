@@ -72,14 +72,18 @@ class Command(AgentLoop):
                 kill_group(process.pid)
             # An agent that crashes because its budget ran out is scored as it stands.
             if code and not episode._is_spent:
-                raise UserError(f"{program} exited with {code}: {_end_of(errors, _ERROR_BYTES)}")
-            episode.answer = None if code else _end_of(output, _ANSWER_BYTES) or None
+                raise UserError(f"{program} exited with {code}: {_last_lines(errors)}")
+            episode.answer = None if code else _end_of(output, _ANSWER_BYTES).strip() or None
         if not session.ended.done():
             session.ended.set_result(None)
 
 
 def _end_of(file: IO[bytes], size: int) -> str:
-    """Whole lines, unless the last alone is too long."""
-    start = file.seek(max(file.seek(0, os.SEEK_END) - size, 0))
-    text = file.read().decode(errors="replace").rstrip()
-    return (text.split("\n", 1)[-1] if start else text).strip()
+    file.seek(max(file.seek(0, os.SEEK_END) - size, 0))
+    return file.read().decode(errors="replace")
+
+
+def _last_lines(file: IO[bytes]) -> str:
+    """Whole ones, unless the last alone is too long."""
+    text = _end_of(file, _ERROR_BYTES).rstrip()
+    return (text.split("\n", 1)[-1] if file.tell() > _ERROR_BYTES else text).strip()

@@ -17,6 +17,8 @@ from groupmesh.v1.work_pb2 import STAGE_SAMPLE, STAGE_SCORE, Lease, Stage
 
 FORMAT = 1
 ATTEMPTS = 3
+# redis-py 8 gives a reply five seconds in all, which a large step's groups would always outlast.
+_GROUPS_PER_REPLY = 32
 _RESTORED = "groupmesh:restored"
 QUEUES = {STAGE_SAMPLE: "sample", STAGE_SCORE: "score"}
 Destination = Literal["sample", "score", "scored"]
@@ -203,8 +205,11 @@ class Store:
         """All of the slots' groups as they are stored, or none."""
         if not await self._run("ready", run, slots.start, slots.stop):
             return []
-        stored = await self._redis.hmget(_key(run, "scored"), list(slots))
-        return [] if None in stored else list(stored)
+        stored: list[Any] = []
+        for first in range(0, len(slots), _GROUPS_PER_REPLY):
+            part = slots[first : first + _GROUPS_PER_REPLY]
+            stored += await self._redis.hmget(_key(run, "scored"), list(part))
+        return [] if None in stored else stored
 
     async def _leased(self, script: str, lease: Lease, *arguments: Any) -> Any:
         return await self._run(script, lease.run, *_holder(lease), *arguments)

@@ -22,18 +22,20 @@ class McpServer(ToolSource):
 
     async def start(self) -> None:
         try:
-            import mcp  # noqa: F401
+            from mcp import Client  # noqa: F401  Version 1 lacks it.
         except ImportError:
-            raise UserError("MCP tools need the official package: `pip install mcp`") from None
+            advice = "`pip install 'mcp>=2.4,<3'`"
+            raise UserError(f"MCP tools need the official package: {advice}") from None
         listed: dict[str, Any] = {}
-        cursor = None
+        cursor, asked = None, set[str | None]()
         try:
             async with asyncio.timeout(_START_SECONDS):
-                while True:
+                # An empty cursor is a cursor, though older servers also end a list with one.
+                while cursor not in asked:
+                    asked.add(cursor)
                     page = await (await self._client()).list_tools(cursor=cursor)
                     listed |= {tool.name: tool for tool in page.tools}
-                    if not (cursor := page.next_cursor):
-                        break
+                    cursor = page.next_cursor
         except Exception as error:
             server = self._options.url or " ".join(self._options.command)
             raise UserError(f"the MCP server {server} does not answer: {_cause(error)}") from None
@@ -49,14 +51,14 @@ class McpServer(ToolSource):
             await asyncio.wait(self._holders, timeout=5)
 
     async def call(self, name: str, arguments: dict[str, Any]) -> ToolOutput:
-        from mcp import MCPError
-        from mcp.types import CONNECTION_CLOSED
-
         client, hang_up = await self._client(), self._hang_up
         try:
             result = await client.call_tool(name, arguments)
         except Exception as error:
-            if not isinstance(error, MCPError) or error.code == CONNECTION_CLOSED:
+            # Servers give a lost session and a failed call the same codes, so only asking tells.
+            try:
+                await client.list_tools(cache_mode="bypass")
+            except Exception:
                 hang_up.set()  # The next call connects again.
             raise ToolFailed(_cause(error)) from error
         images = [
@@ -64,12 +66,8 @@ class McpServer(ToolSource):
             for part in result.content
             if part.type == "image"
         ]
-        others = (part for part in result.content if part.type != "image")
-        text = "\n".join(
-            getattr(getattr(part, "resource", part), "text", f"[{part.type} left out]")
-            for part in others
-        )
-        if not text and not images:
+        text = "\n".join(_text(part) for part in result.content if part.type != "image")
+        if not text and not images and result.structured_content is not None:
             text = json.dumps(result.structured_content, ensure_ascii=False)
         if result.is_error:
             raise ToolFailed(text)
@@ -114,7 +112,14 @@ class McpServer(ToolSource):
             )
         headers = {key: os.path.expandvars(value) for key, value in options.headers.items()}
         http = await stack.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=None))
-        return streamable_http_client(options.url, http_client=http)
+        # A result is one event, and a screenshot can pass the default limit of 1 MiB.
+        return streamable_http_client(options.url, http_client=http, max_sse_event_size=None)
+
+
+def _text(part: Any) -> str:
+    if part.type == "resource_link":
+        return str(part.uri)
+    return str(getattr(getattr(part, "resource", part), "text", f"[{part.type} left out]"))
 
 
 def _cause(error: BaseException) -> str:

@@ -2,8 +2,11 @@ import asyncio
 import json
 import sys
 from contextlib import asynccontextmanager
+from types import ModuleType
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from groupmesh.config import Config
 from groupmesh.errors import UserError
@@ -201,6 +204,83 @@ async def test_an_mcp_server_over_http(toolbox, tmp_path):
             assert (await use("tide", port="潮")).output == "潮: noon"
     finally:
         supervisor.stop_all()
+
+
+@pytest.fixture
+async def with_sessions(toolbox):
+    """An MCP server of 2025, which has sessions. Each tool answers with its own arguments."""
+    sessions = []
+    shape = {"inputSchema": {"type": "object"}}
+    typed = {"name": "typed", "outputSchema": {"type": "object"}}
+    # An empty cursor leads to the second page, and must not lead there for ever.
+    pages = {None: [{"name": "say"} | shape], "": [typed | shape]}
+
+    async def answer(request):
+        given = await request.json()
+        method, params = given["method"], given.get("params") or {}
+        if method == "initialize":
+            sessions.append(f"s{len(sessions)}")
+            about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "old", "version": "1"}}
+            reply = {"result": about | {"protocolVersion": "2025-06-18"}}
+        elif request.headers.get("Mcp-Session-Id") not in sessions[-1:]:
+            return web.Response(status=404)
+        elif "id" not in given:
+            return web.Response(status=202)
+        elif method == "tools/list":
+            reply = {"result": {"tools": pages[params.get("cursor")], "nextCursor": ""}}
+        else:
+            reply = params["arguments"]
+        event = json.dumps({"jsonrpc": "2.0", "id": given["id"]} | reply)
+        headers = {"Mcp-Session-Id": sessions[-1], "Content-Type": "text/event-stream"}
+        return web.Response(text=f"data: {event}\n\n", headers=headers)
+
+    app = web.Application(client_max_size=2**22)
+    app.router.add_post("/mcp", answer)
+    async with TestServer(app) as server:
+        entry = {"name": "mcp", "options": {"url": str(server.make_url("/mcp"))}}
+        async with toolbox(entry) as (box, use):
+            yield box, use, sessions
+
+
+async def test_every_page_of_mcp_tools_and_every_kind_of_result(with_sessions):
+    box, use, _ = with_sessions
+    assert list(box.specs) == ["say", "typed"]
+    link = {"type": "resource_link", "name": "log", "uri": "file:///log"}
+    blob = {"type": "resource", "resource": {"uri": "file:///log", "blob": "AA=="}}
+    audio = {"type": "audio", "mimeType": "audio/wav", "data": "AA=="}
+    screenshot = {"type": "image", "mimeType": "image/png", "data": "A" * 2**21}
+    for result, shown in [
+        ({"content": []}, ""),
+        ({"content": [{"type": "text", "text": ""}]}, ""),
+        ({"content": [], "structuredContent": {"é": 1}}, '{"é": 1}'),
+        ({"content": [link, blob, audio]}, "file:///log\n[resource left out]\n[audio left out]"),
+        ({"content": [screenshot]}, "[image left out]"),
+        ({"content": [{"type": "text", "text": "no"}], "isError": True}, "Error: no"),
+    ]:
+        assert (await use("say", result=result)).output == shown
+
+
+async def test_a_failed_mcp_call_keeps_the_shared_session(with_sessions):
+    _, use, sessions = with_sessions
+    assert "busy" in (await use("say", error={"code": -32000, "message": "busy"})).output
+    await use("typed", result={"content": []})
+    assert (await use("say", result={"content": 1})).outcome == pb.TOOL_OUTCOME_FAILED
+    assert (await use("say", result={"content": []})).outcome == pb.TOOL_OUTCOME_OK
+    assert len(sessions) == 1
+
+
+async def test_an_expired_mcp_session_is_made_again(with_sessions):
+    _, use, sessions = with_sessions
+    sessions.append("another")
+    assert (await use("say", result={"content": []})).outcome == pb.TOOL_OUTCOME_FAILED
+    assert (await use("say", result={"content": []})).outcome == pb.TOOL_OUTCOME_OK
+
+
+async def test_an_old_mcp_package_is_named(toolbox, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mcp", ModuleType("mcp"))
+    with pytest.raises(UserError, match=r"mcp>=2\.4"):
+        async with asyncio.timeout(10), toolbox({"name": "mcp", "options": {"command": SERVER}}):
+            pass
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,11 @@
 """A client of any OpenAI-compatible chat server. It deals in text, so nothing can train on it."""
 
 import asyncio
+import json
+import logging
 import os
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +14,13 @@ import aiohttp
 from groupmesh.errors import GroupmeshError, describe
 from groupmesh.messages import Messages
 
+log = logging.getLogger(__name__)
+
 _ATTEMPTS = 6
-_PASSING = (408, 409, 429, 500, 502, 503, 504)
+_LONGEST_WAIT = 60
+_PASSING = (408, 409, 429, *range(500, 600))
+# OpenAI's reasoning models refuse these. Each has another name there, or has to be left out.
+_INSTEAD = {"max_tokens": "max_completion_tokens", "temperature": None, "top_p": None}
 
 
 class ChatServerError(GroupmeshError):
@@ -34,6 +43,7 @@ class ChatServer:
         self._url, self._model = f"{url.rstrip('/')}/chat/completions", model
         self._first_wait = first_wait
         self._takes_schemas = True
+        self._refused: set[str] = set()
         key = os.path.expandvars(api_key or "")
         self._http = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -61,23 +71,47 @@ class ChatServer:
         return completion
 
     async def _post(self, body: dict[str, Any]) -> Completion:
+        names = {key: _INSTEAD[key] if key in self._refused else key for key in body}
+        sent = {name: body[key] for key, name in names.items() if name}
+        wait = 0.0
         for attempt in range(_ATTEMPTS):
-            await asyncio.sleep(attempt and self._first_wait * 2 ** (attempt - 1))
+            await asyncio.sleep(wait)
+            wait, text = self._first_wait * 2**attempt, ""
             try:
-                async with self._http.post(self._url, json=body) as response:
+                async with self._http.post(self._url, json=sent) as response:
                     if response.ok:
                         return _completion(await response.json(content_type=None))
-                    status, problem = (
-                        response.status,
-                        f"{response.status} {await response.text():.500}",
-                    )
+                    status, text = response.status, await response.text()
+                    problem, wait = f"{status} {text:.500}", max(wait, _asked(response.headers))
             except (aiohttp.ClientError, TimeoutError) as error:
                 status, problem = 503, describe(error)
             except (ValueError, LookupError, TypeError, AttributeError):
                 status, problem = 0, "its reply is not a chat completion"
             if status not in _PASSING:
                 break
+        if (key := _unsupported(text)) in _INSTEAD and key in sent:
+            if not _INSTEAD[key] and key not in self._refused:
+                log.warning("%s refuses %s=%s, so it uses its own", self._model, key, sent[key])
+            self._refused.add(key)
+            return await self._post(body)
         raise ChatServerError(f"the chat server at {self._url}: {problem}", status)
+
+
+def _asked(headers: Mapping[str, str]) -> float:
+    """The seconds that the server wants before another attempt."""
+    for name, per_second in (("Retry-After-Ms", 1000), ("Retry-After", 1)):
+        with suppress(KeyError, ValueError):
+            return min(float(headers[name]) / per_second, _LONGEST_WAIT)
+    return 0
+
+
+def _unsupported(text: str) -> str:
+    """The parameter that an error says the model does not take."""
+    with suppress(ValueError, LookupError, TypeError):
+        error = json.loads(text)["error"]
+        if error["code"] in ("unsupported_parameter", "unsupported_value"):
+            return str(error["param"])
+    return ""
 
 
 def _completion(reply: Any) -> Completion:

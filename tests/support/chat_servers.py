@@ -8,13 +8,16 @@ from aiohttp import web
 
 @asynccontextmanager
 async def scripted_chat_server(script):
-    """A list of replies, or a function from a request's body to one. A number is a status."""
+    """A list of replies, or a function from a request's body to one. A number is a status, and a
+    `web.Response` is sent as it is."""
     seen = SimpleNamespace(bodies=[], keys=[], url=None)
 
     async def complete(request):
         seen.bodies.append(body := await request.json())
         seen.keys.append(request.headers.get("Authorization"))
         reply = script(body) if callable(script) else script[len(seen.bodies) - 1]
+        if isinstance(reply, web.Response):
+            return reply
         if isinstance(reply, int):
             return web.Response(status=reply)
         choice = {"message": {"role": "assistant", "content": reply}, "finish_reason": "stop"}

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from groupmesh import rpc
-from groupmesh.chat_server import ChatServer
+from groupmesh.chat_server import ChatServer, ChatServerError
 from groupmesh.config.rewards import JudgeOptions
 from groupmesh.media.marks import shortened
 from groupmesh.messages import Messages
@@ -61,7 +61,10 @@ class GatewayOracle:
 
 class ServerOracle(ChatServer):
     async def ask(self, messages: Messages, max_tokens: int) -> str:
-        return (await self.complete(messages, temperature=0, max_tokens=max_tokens)).text
+        reply = await self.complete(messages, temperature=0, max_tokens=max_tokens)
+        if reply.cut_off and not reply.text:  # Reasoning counts, though it is not in the text.
+            raise ChatServerError(f"the judge used all of max_tokens ({max_tokens}) on reasoning")
+        return reply.text
 
 
 class Judge:

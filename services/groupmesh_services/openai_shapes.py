@@ -21,6 +21,8 @@ _HARMLESS = (
     "user",
     "metadata",
     "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
     "safety_identifier",
     "stream",
     "stream_options",
@@ -44,7 +46,11 @@ _ONLY: dict[str, list[Any]] = {
     "presence_penalty": [0],
     "logit_bias": [{}],
     "logprobs": [False],
+    "top_logprobs": [0],
     "store": [False],
+    "modalities": [["text"]],
+    "service_tier": ["auto", "default"],
+    "verbosity": ["medium"],
 }
 _ROLES = {
     "system": "system",
@@ -160,7 +166,7 @@ def _call_entry(where: str, call: dict[str, Any]) -> dict[str, Any]:
 
 
 def completion(reply: Reply, model: str) -> dict[str, Any]:
-    message = dict(reply.message)
+    message = reply.message | {"refusal": None}
     if calls := message.get("tool_calls"):
         message["content"] = message["content"] or None
         message["tool_calls"] = [
@@ -173,7 +179,7 @@ def completion(reply: Reply, model: str) -> dict[str, Any]:
             }
             for call in calls
         ]
-    reason = "tool_calls" if calls else "length" if reply.cut_off else "stop"
+    reason = "length" if reply.cut_off else "tool_calls" if calls else "stop"
     return {
         "id": f"chatcmpl-{secrets.token_hex(12)}",
         "object": "chat.completion",
@@ -192,6 +198,8 @@ def chunks(whole: dict[str, Any], with_usage: bool) -> Iterator[dict[str, Any]]:
     head = {key: whole[key] for key in ("id", "created", "model")} | {
         "object": "chat.completion.chunk"
     }
+    if with_usage:
+        head["usage"] = None
     (choice,) = whole["choices"]
     message = choice["message"]
     deltas = [{"role": "assistant", "content": message["content"]}]

@@ -87,6 +87,8 @@ class LatestPolicy:
             return responses
 
         sampling = {"temperature": 1, "top_p": 1, "seed": secrets.randbits(62)} | call.sampling
+        if sampling["top_p"] == 0:  # OpenAI allows it, and it leaves only the likeliest token.
+            sampling |= {"temperature": 0, "top_p": 1}
         first = GenerateRequest(
             seed=sampling.pop("seed") % 2**63,
             sampling=Sampling(
@@ -104,4 +106,8 @@ class LatestPolicy:
             )
         except (OutOfBudget, OverlongPrompt):
             raise openai_shapes.out_of_room(f"the model's context is {context} tokens") from None
+        # Clients match results to calls by id, and there is no count of turns here to make one
+        # from. Mistral's templates want nine letters or digits.
+        for entry in reply.message.get("tool_calls", ()):
+            entry["id"] = secrets.token_hex(5)[:9]
         return openai_shapes.completion(reply, name)

@@ -2,18 +2,31 @@
 
 import asyncio
 import json
+import time
 from contextlib import AsyncExitStack
+from types import SimpleNamespace
 
 import aiohttp
 import openai
 import pytest
+from aiohttp import web
 from grpc import StatusCode
 from grpc.aio import AioRpcError
 
 from groupmesh.agents import outputs
+from groupmesh.chat_server import ChatServerError
+from groupmesh.config import Config
 from groupmesh.episodes import claim_episodes
 from groupmesh.models.chat import ChatFormat
+from groupmesh.v1.runs_pb2 import GetRunResponse
+from groupmesh.v1.runs_pb2_grpc import RunServiceServicer
+from groupmesh_services.access import ADMIN
+from groupmesh_services.gateway.latest_policy import LatestPolicy
+from groupmesh_services.reward.judge import ServerOracle
+from groupmesh_services.serving import start_server
 from tests.support.agents import ScriptedModel
+from tests.support.builders import settings
+from tests.support.chat_servers import scripted_chat_server
 from tests.support.endpoints import endpoint
 from tests.support.models import TURN_END
 
@@ -163,6 +176,81 @@ async def test_what_is_not_honoured_is_refused_by_name(start):
     with pytest.raises(openai.BadRequestError) as caught:
         await mesh.chat()
     assert caught.value.code == "context_length_exceeded"
+
+
+async def test_openais_defaults_are_taken_and_its_null_fields_are_sent(start):
+    mesh = await start()
+    defaults = {"modalities": ["text"], "service_tier": "auto", "verbosity": "medium"}
+    reply = await mesh.chat(top_logprobs=0, prompt_cache_options={"ttl": "30m"}, **defaults)
+    assert reply.choices[0].message.to_dict()["refusal"] is None
+    stream = await mesh.chat(stream=True, stream_options={"include_usage": True})
+    *others, last = [chunk.to_dict()["usage"] async for chunk in stream]
+    assert last["completion_tokens"] and not any(others)
+
+
+async def test_a_reply_that_is_cut_off_after_a_call_says_so(start):
+    mesh = await start([CALLS + "and on"])
+    most = len(mesh.model.chat.encode_text(CALLS))
+    (choice,) = (await mesh.chat(tools=TOOLS, max_tokens=most)).choices
+    assert (choice.finish_reason, len(choice.message.tool_calls)) == ("length", 2)
+
+
+async def test_a_served_run_never_repeats_a_calls_id_and_takes_a_top_p_of_zero(tmp_path, roomy):
+    model = ScriptedModel(roomy, lambda _: CALLS)
+    config = Config.model_validate(settings(roomy), context={"folder": tmp_path})
+
+    class Runs(RunServiceServicer):
+        async def GetRun(self, request, context):
+            return GetRunResponse(run={"config_json": config.model_dump_json()})
+
+    gateway = SimpleNamespace(
+        charge_to=lambda *_: None,
+        generate=lambda request, write, *_: model.Generate(request, SimpleNamespace(write=write)),
+    )
+    given = {"model": "main", "messages": HI, "tools": TOOLS, "top_p": 0, "max_tokens": 200}
+    server, port = await start_server("127.0.0.1:0", Runs())
+    try:
+        latest = LatestPolicy(gateway, f"127.0.0.1:{port}")
+        replies = [await latest.complete(ADMIN, "", given, "") for _ in range(2)]
+    finally:
+        await server.stop(None)
+    ids = {call["id"] for reply in replies for call in reply["choices"][0]["message"]["tool_calls"]}
+    assert len(ids) == 4
+    assert (model.requests[0].sampling.temperature, model.requests[0].sampling.top_p) == (0, 1)
+
+
+class TestAJudgeAtAUrl:
+    async def test_it_retries_any_server_error_and_waits_as_long_as_it_is_asked_to(self):
+        script = [529, web.Response(status=429, headers={"retry-after": "0.3"}), "Yes"]
+        async with scripted_chat_server(script) as server:
+            judge, started = ServerOracle(server.url, "j", None, first_wait=0), time.monotonic()
+            try:
+                assert await judge.ask(HI, 9) == "Yes" and time.monotonic() - started >= 0.3
+            finally:
+                await judge.close()
+
+    async def test_it_learns_what_a_reasoning_model_refuses(self, caplog):
+        codes = {"max_tokens": "unsupported_parameter", "temperature": "unsupported_value"}
+
+        def script(body):
+            for key in codes.keys() & body.keys():
+                return web.json_response({"error": {"param": key, "code": codes[key]}}, status=400)
+            if body["max_completion_tokens"] > 1:
+                return "Yes"
+            spent = {"message": {"content": ""}, "finish_reason": "length"}
+            return web.json_response({"choices": [spent]})
+
+        async with scripted_chat_server(script) as server:
+            judge = ServerOracle(server.url, "j", None)
+            try:
+                assert await asyncio.gather(judge.ask(HI, 9), judge.ask(HI, 9)) == ["Yes"] * 2
+                server.bodies.clear()
+                with pytest.raises(ChatServerError, match="max_tokens"):
+                    await judge.ask(HI, 1)
+            finally:
+                await judge.close()
+        assert server.bodies == [{"model": "j", "messages": HI, "max_completion_tokens": 1}]
+        assert caplog.text.count("refuses temperature=0") == 1
 
 
 async def test_bad_keys_and_bodies_get_their_statuses(start):

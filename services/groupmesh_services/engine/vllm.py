@@ -1,4 +1,4 @@
-"""vLLM as an engine, over its HTTP routes. tests/services/engine/contract.py pins what they do."""
+"""vLLM as an engine, over its HTTP routes. The engines' contract tests pin what they do."""
 
 import asyncio
 import json

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import subprocess
 import sys
@@ -27,6 +28,8 @@ _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    # One that was exported for another server would lock us out of this one.
+    "VLLM_API_KEY": "",
 }
 _ON_A_CPU = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
@@ -49,17 +52,33 @@ def _dtype(config: Config) -> str:
     )
 
 
+def _gpu_share(config: Config) -> float:
+    """vLLM takes all of its share, and will not start unless that much is free."""
+    settings, trainer, gpus = config.engine, config.trainer, len(gpu_ids()) or 1
+    crowded = gpus < settings.replicas + trainer.processes * trainer.max_nodes
+    beside_ranks = crowded if settings.share_gpu is None else settings.share_gpu
+    return settings.gpu_share or (0.5 if beside_ranks else 0.9) / math.ceil(
+        settings.replicas / gpus
+    )
+
+
 def serve_arguments(
     model: Path, config: Config, on_gpu: bool, family: Family | None = None
 ) -> list[str]:
     settings, rollout, lora = config.engine, config.rollout, config.trainer.lora
-    length = rollout.prompt_length + rollout.response_length
+    length, dtype = rollout.prompt_length + rollout.response_length, _dtype(config)
+    given = {argument.partition("=")[0].replace("_", "-") for argument in settings.arguments}
+    if on_gpu and lora and dtype == "float32" and "--dtype" not in given:
+        raise UserError(
+            "dtype: on a GPU vLLM takes no adapter in float32. Set dtype to float16, or to "
+            "bfloat16 if the GPU has it, or engine.kind to builtin"
+        )
     arguments = [
         str(model),
         f"--served-model-name={settings.served_model or config.model}",
         f"--max-model-len={min(length, model_limits(model).context or length)}",
         f"--max-num-seqs={settings.max_requests}",
-        f"--dtype={_dtype(config)}",
+        f"--dtype={dtype}",
         "--generation-config=vllm",
         "--logprobs-mode=processed_logprobs",
         "--enable-scale-out",
@@ -70,6 +89,10 @@ def serve_arguments(
         rank = next((rank for rank in _LORA_RANKS if rank >= lora.rank), lora.rank)
         slots = rollout.max_staleness + 2
         arguments += ["--enable-lora", f"--max-lora-rank={rank}", f"--max-loras={slots}"]
+        if "--max-loras" not in given:
+            # Also room for the four idle ones that `Policies` keeps. vLLM reads an adapter that it
+            # has evicted from the disk again, and dies if the trainer has deleted it.
+            arguments += [f"--max-cpu-loras={slots + 4}"]
     if family:
         options = family.processor_options(config.vision.max_pixels)
         arguments += [f"--mm-processor-kwargs={json.dumps(options)}"]
@@ -78,7 +101,7 @@ def serve_arguments(
             arguments += ["--enable-tower-connector-lora"]
     if not on_gpu:
         return [*arguments, "--enforce-eager", "--block-size=32", *settings.arguments]
-    share = settings.gpu_share or (0.5 if shares_gpu(config) else 0.9)
+    share = _gpu_share(config)
     sleeping = ["--enable-sleep-mode"] if shares_gpu(config) else []
     return [*arguments, f"--gpu-memory-utilization={share}", *sleeping, *settings.arguments]
 
@@ -97,6 +120,10 @@ class VllmProcess:
         self._command = [program, "serve", *serve_arguments(served, config, bool(gpus), family)]
         placed = {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else {}
         self._environment = {**({} if gpus else _ON_A_CPU), **os.environ, **_ENVIRONMENT, **placed}
+        # FlashInfer builds kernels with the `ninja` on PATH, and vLLM's environment has one.
+        self._environment["PATH"] = os.pathsep.join(
+            [str(Path(program).resolve().parent), *os.get_exec_path()]
+        )
         self._process: subprocess.Popen[bytes] | None = None
 
     def view_of(self, weights: Path, name: str = "latest") -> Path:

@@ -1,5 +1,13 @@
+import asyncio
+import os
+
+import pytest
+
+from groupmesh import hardware
+from groupmesh.errors import UserError
 from groupmesh.models.loading import pick_device, pick_dtype
-from groupmesh_services.engine.vllm_process import serve_arguments
+from groupmesh_services.engine import policies, vllm_process
+from groupmesh_services.engine.vllm_process import VllmProcess, serve_arguments
 from tests.support.builders import make_config
 
 
@@ -7,3 +15,57 @@ def test_vllm_gets_the_trainers_precision_and_room_for_its_adapter(tiny):
     config = make_config(tiny(), dtype="auto", trainer__lora={"rank": 20})
     dtype = str(pick_dtype("auto", pick_device())).removeprefix("torch.")
     assert {f"--dtype={dtype}", "--max-lora-rank=32"} < set(serve_arguments(tiny(), config, False))
+
+
+def test_on_a_gpu_an_adapter_is_refused_in_float32(tiny):
+    with pytest.raises(UserError, match="no adapter in float32"):
+        serve_arguments(tiny(), make_config(tiny(), dtype="float32", trainer__lora={}), True)
+    assert serve_arguments(tiny(), make_config(tiny(), dtype="float32", trainer__lora=None), True)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "share"),
+    [
+        (2, {}, 0.9),
+        (1, {}, 0.5),
+        (1, {"rollout__max_staleness": 1}, 0.5),
+        (2, {"trainer__max_nodes": 2}, 0.5),
+        (1, {"engine__replicas": 2}, 0.25),
+        (1, {"engine__share_gpu": False}, 0.9),
+        (1, {"engine__gpu_share": 0.7}, 0.7),
+    ],
+)
+def test_it_leaves_room_for_whatever_else_is_on_its_gpu(tiny, monkeypatch, gpus, settings, share):
+    for module in (hardware, vllm_process):
+        monkeypatch.setattr(module, "gpu_ids", lambda: list(map(str, range(gpus))))
+    config = make_config(tiny(), dtype="bfloat16", engine__kind="vllm", **settings)
+    assert f"--gpu-memory-utilization={share}" in serve_arguments(tiny(), config, True)
+
+
+async def test_it_finds_its_environments_programs_and_inherits_no_key(tiny, tmp_path, monkeypatch):
+    program, seen = tmp_path / "own/vllm", tmp_path / "seen"
+    program.parent.mkdir()
+    program.write_text(f'#!/bin/sh\necho "$VLLM_API_KEY$PATH" > {seen}.new; mv {seen}.new {seen}\n')
+    program.chmod(0o700)
+    (tmp_path / "link").symlink_to(program)
+    monkeypatch.setenv("VLLM_API_KEY", "another server's")
+    config = make_config(tiny(), engine={"kind": "vllm", "command": str(tmp_path / "link")})
+    process = VllmProcess(tiny(), config, 0, None)
+    await process.start()
+    try:
+        async with asyncio.timeout(30):
+            while not seen.exists():
+                await asyncio.sleep(0.02)
+    finally:
+        await process.stop()
+    assert seen.read_text() == f"{program.parent}:{os.environ['PATH']}\n"
+
+
+def test_it_evicts_no_adapter_that_counts_as_loaded(tiny):
+    config = make_config(tiny(), trainer__lora={}, rollout__max_staleness=1)
+    assert f"--max-cpu-loras={3 + policies._IDLE_ADAPTERS}" in serve_arguments(
+        tiny(), config, False
+    )
+    # vLLM refuses fewer on the host than in a batch.
+    config = make_config(tiny(), trainer__lora={}, engine__arguments=["--max-loras=16"])
+    assert "--max-cpu-loras" not in " ".join(serve_arguments(tiny(), config, False))

@@ -6,7 +6,11 @@ from datetime import timedelta
 from typing import Any
 
 from torch.distributed import run
-from torch.distributed.elastic.rendezvous import RendezvousParameters, rendezvous_handler_registry
+from torch.distributed.elastic.rendezvous import (
+    RendezvousInfo,
+    RendezvousParameters,
+    rendezvous_handler_registry,
+)
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     DynamicRendezvousHandler,
     RendezvousBackend,
@@ -40,9 +44,30 @@ class _Backend(RendezvousBackend):
 
 
 class _Handler(DynamicRendezvousHandler):
+    _round = 0
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        info = super().next_rendezvous()
+        # Ranks name their keys after the port. torch draws it at random, and one that came twice
+        # would give them the addresses of dead ranks.
+        assert info.bootstrap_store_info
+        info.bootstrap_store_info.master_port = self._round
+        return info
+
+    def num_nodes_waiting(self) -> int:
+        """If the coordinator is away for a few seconds, every node's heartbeat expires and the
+        round ends, though the ranks train on. A newcomer then waits in a later one, on no list."""
+        waiting, state = super().num_nodes_waiting(), self._state_holder.state
+        return waiting + (len(state.participants) if state.round != self._round else 0)
+
     def shutdown(self) -> bool:
         """One node's end must not close the rendezvous for all. The coordinator ends runs."""
         return True
+
+    def _get_store(self) -> Any:
+        """Called as a round completes, before anything that could block."""
+        self._round = self._state_holder.state.round
+        return super()._get_store()
 
 
 def _create(parameters: RendezvousParameters) -> DynamicRendezvousHandler:
@@ -53,7 +78,8 @@ def _create(parameters: RendezvousParameters) -> DynamicRendezvousHandler:
         _Backend(store),
         parameters.min_nodes,
         parameters.max_nodes,
-        parameters.local_addr,
+        # torch tells nodes apart by address and process id, and containers can have both the same.
+        f"{parameters.local_addr}-{secrets.token_hex(4)}",
         RendezvousTimeout(join=timedelta(days=365), last_call=timedelta(seconds=1)),
         keep_alive_interval=1,
         keep_alive_max_attempt=parameters.get_as_int("missed_beats") or 3,

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+_TIMEOUT = timedelta(minutes=30)
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -19,12 +21,15 @@ class Ranks:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         if self.count > 1 or even_alone:
+            # NCCL meets in the store only at the first collective, for which rank 0 may be late.
+            # torch would leave a store that it is given at five minutes.
+            store.set_timeout(_TIMEOUT)
             distributed.init_process_group(
                 "nccl" if self.device.type == "cuda" else "gloo",
                 store=store,
                 rank=self.rank,
                 world_size=self.count,
-                timeout=timedelta(minutes=30),
+                timeout=_TIMEOUT,
             )
 
     def sum(self, tensor: Tensor) -> Tensor:

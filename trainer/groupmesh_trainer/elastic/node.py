@@ -69,7 +69,8 @@ class Node:
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
             # Ranks meet through the coordinator too, so no store listens on any node.
-            env=os.environ
+            env=_interface_variables(self._site.local_address)
+            | dict(os.environ)
             | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", heartbeat.VARIABLE: str(own_beats)},
         )
         assert process.stdout
@@ -170,6 +171,17 @@ class Node:
             "--",
             *tethered_by_launcher(*rank),
         )
+
+
+def _interface_variables(address: str) -> dict[str, str]:
+    """torchrun's own address does not reach them: Gloo would use what the host's name resolves to,
+    which is often loopback, and NCCL would choose an interface itself."""
+    if address == "127.0.0.1":  # The default, which says nothing about the network.
+        return {}
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
+    return {}
 
 
 def _is_child(pid: int, parent: int) -> bool:

@@ -24,6 +24,8 @@ from groupmesh_services.http_routes import serving_http
 log = logging.getLogger(__name__)
 DRAIN_SECONDS = 10
 _PINGS = [
+    # By default a vanished client's call stays open for two hours, and an upload holds a lock.
+    ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),
     ("grpc.http2.max_ping_strikes", 0),
 ]

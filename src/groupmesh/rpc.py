@@ -28,8 +28,6 @@ _CHANNEL_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 500),
     # A pod comes back at another address, and by default a name is looked up once in 30 seconds.
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
-    # A machine that vanished closes no connection.
-    ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),
     # A proxy that is set for model downloads must not catch traffic inside the mesh.
     ("grpc.enable_http_proxy", 0),
@@ -80,12 +78,15 @@ def connect_blocking(address: str, token: str | None = None) -> grpc.Channel:
 
 def connect_outside(address: str) -> grpc.aio.Channel:
     """To a server that is not part of the mesh, and so gets neither our token nor our TLS."""
-    return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+    # By default a server hangs up on a client that pings more than once in five minutes.
+    options = [*_CHANNEL_OPTIONS, ("grpc.keepalive_time_ms", 360_000)]
+    return grpc.aio.insecure_channel(address, options)
 
 
 def _open(api: Any, address: str, token: str | None, spread: bool) -> Any:
     options = [
         *_CHANNEL_OPTIONS,
+        ("grpc.keepalive_time_ms", 30_000),  # A machine that vanished closes no connection.
         ("grpc.lb_policy_name", "round_robin" if spread else "pick_first"),
     ]
     target = f"ipv4:{address}" if "," in address else address

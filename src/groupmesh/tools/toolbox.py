@@ -7,10 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError
 from jsonschema.exceptions import best_match
-from jsonschema.validators import validator_for
-from referencing import Registry
 
 from groupmesh.config.tools import ToolCalls, ToolEntry
 from groupmesh.errors import UserError, describe, suggest
@@ -18,6 +15,7 @@ from groupmesh.json_text import strict_json
 from groupmesh.media.marks import as_text
 from groupmesh.tools.loading import load_sources
 from groupmesh.tools.parsing import Malformed, ToolCall
+from groupmesh.tools.schemas import validator_of
 from groupmesh.tools.tool import BadArguments, Caller, Scene, ToolFailed, ToolSource, ToolSpec
 from groupmesh.v1 import events_pb2 as pb
 
@@ -31,13 +29,7 @@ class Toolbox:
         for spec in (spec for source in sources for spec in source.specs):
             if self.specs.setdefault(spec.name, spec) is not spec:
                 raise UserError(f"tools: two tools are called {spec.name!r}")
-            validator = validator_for(spec.parameters, Draft202012Validator)
-            try:
-                validator.check_schema(spec.parameters)
-            except SchemaError as error:
-                raise UserError(f"tools: the schema of {spec.name}: {error.message}") from None
-            # With an empty registry, a reference to a URL is never fetched.
-            self._validators[spec.name] = validator(spec.parameters, registry=Registry())
+            self._validators[spec.name] = validator_of(spec)
         self.schemas = [spec.as_openai() for spec in self.specs.values()]
 
     @classmethod

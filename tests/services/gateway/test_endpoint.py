@@ -281,6 +281,11 @@ async def test_bad_keys_and_bodies_get_their_statuses(start):
     ("ending", "answer", "error"),
     [
         ("print(text.upper())", "OK", ""),
+        (
+            "from os import environ as e; assert e['OPENAI_API_BASE'] == e['OPENAI_BASE_URL']",
+            "ok",
+            "",
+        ),
         ("raise SystemExit('no luck')", "ok", "exited with 1: no luck"),
         ("raise SystemExit('x' * 600 + '\\nthe cause')", "ok", "exited with 1: the cause"),
     ],

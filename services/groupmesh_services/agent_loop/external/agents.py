@@ -44,6 +44,7 @@ class Command(AgentLoop):
         }
         environment |= {
             "OPENAI_BASE_URL": self._lobby.base_url,
+            "OPENAI_API_BASE": self._lobby.base_url,  # LangChain prefers this name.
             "OPENAI_API_KEY": session.key,
             "OPENAI_MODEL": config.model,
         }

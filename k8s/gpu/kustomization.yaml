@@ -22,6 +22,7 @@ patches:
     patch: |
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: engine.kind=vllm}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: engine.max_requests=256}
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: engine.share_gpu=false}
       - op: add
         path: /spec/template/spec/containers/0/args/-
-        value: engine.arguments=[--max-model-len=8192, --max-lora-rank=64, --max-loras=16]
+        value: engine.arguments=[--max-model-len=8192, --max-lora-rank=64, --max-loras=16, --max-cpu-loras=64]

@@ -43,18 +43,28 @@ def engine_count(settings: Engine) -> int:
     return 0 if settings.kind == "openai" else len(settings.urls) or settings.replicas
 
 
-def shares_gpu(config: Config) -> bool:
+def gpus_are_crowded(config: Config) -> bool:
     """Engines take the first GPUs and ranks the last, so they meet only if there are too few."""
-    settings = config.engine
-    if settings.share_gpu is not None:
-        return settings.share_gpu
-    crowded = 0 < len(gpu_ids()) < settings.replicas + config.trainer.processes
-    return (
-        crowded
-        and engine_kind(settings) == "vllm"
-        and not settings.urls
-        and not config.rollout.max_staleness
-    )
+    ranks = config.trainer.processes * config.trainer.max_nodes
+    return 0 < len(gpu_ids()) < config.engine.replicas + ranks
+
+
+def vllm_meets_ranks(config: Config) -> bool:
+    own_vllm = engine_kind(config.engine) == "vllm" and not config.engine.urls
+    return own_vllm and gpus_are_crowded(config)
+
+
+def shares_gpu(config: Config) -> bool:
+    """Whether engines sleep while the trainer works."""
+    if config.engine.share_gpu is not None:
+        return config.engine.share_gpu
+    return vllm_meets_ranks(config) and not config.rollout.max_staleness
+
+
+def settle_gpu_sharing(config: Config) -> None:
+    """A rank sees only its own node's GPUs, so by itself it would always find them crowded."""
+    if config.engine.share_gpu is None and gpu_ids() and not gpus_are_crowded(config):
+        config.engine.share_gpu = False
 
 
 def return_freed_memory() -> None:

@@ -48,6 +48,10 @@ class Lockstep:
         """Returns once the state is copied. `learner.saver` says when it is committed."""
         self._save(self._announce("save", _addressed(folder, version)))
 
+    def release_cache(self) -> None:
+        """Returns once every rank has, since an engine may share the GPU of any."""
+        self._release(self._announce("release", b""))
+
     def _announce(self, kind: str, content: bytes) -> bytes:
         self.ranks.share(f"{kind} ".encode() + content)
         return content
@@ -57,6 +61,10 @@ class Lockstep:
         return bool(
             self.ranks.sum(torch.tensor(int(self._stop.is_set()), device=self.ranks.device))
         )
+
+    def _release(self, _: bytes) -> None:
+        self.learner.policy.release_cache()
+        self.ranks.gather(None)
 
     def _restore(self, content: bytes) -> None:
         folder, step, state = json.loads(content)

@@ -108,7 +108,7 @@ class Leader:
     def _set_engines(self, *, asleep: bool) -> None:
         if self._takes_turns:
             if not asleep:
-                self._learner.policy.release_cache()
+                self._lockstep.release_cache()
             self._link.set_engines(asleep)
 
     def _sync(self) -> None:

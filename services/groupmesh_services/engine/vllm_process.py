@@ -14,7 +14,7 @@ import psutil
 
 from groupmesh.config import Config
 from groupmesh.errors import GroupmeshError, UserError
-from groupmesh.hardware import find_program, gpu_ids, shares_gpu
+from groupmesh.hardware import find_program, gpu_ids, gpus_are_crowded, shares_gpu
 from groupmesh.models.files import model_limits
 from groupmesh.tether import tethered
 from groupmesh.vision.family import Family
@@ -54,12 +54,10 @@ def _dtype(config: Config) -> str:
 
 def _gpu_share(config: Config) -> float:
     """vLLM takes all of its share, and will not start unless that much is free."""
-    settings, trainer, gpus = config.engine, config.trainer, len(gpu_ids()) or 1
-    crowded = gpus < settings.replicas + trainer.processes * trainer.max_nodes
-    beside_ranks = crowded if settings.share_gpu is None else settings.share_gpu
-    return settings.gpu_share or (0.5 if beside_ranks else 0.9) / math.ceil(
-        settings.replicas / gpus
-    )
+    settings = config.engine
+    beside_ranks = gpus_are_crowded(config) if settings.share_gpu is None else settings.share_gpu
+    on_one_gpu = math.ceil(settings.replicas / (len(gpu_ids()) or 1))
+    return settings.gpu_share or (0.5 if beside_ranks else 0.9) / on_one_gpu
 
 
 def serve_arguments(

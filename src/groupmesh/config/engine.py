@@ -48,7 +48,8 @@ class Engine(Section):
     arguments: list[Text] = Field(default_factory=list)
     """`vllm`: further arguments of `vllm serve`."""
     gpu_share: Annotated[Positive, Field(le=1)] | None = None
-    """`vllm`: its share of a GPU's memory. Unset: 0.5 with `share_gpu`, else 0.9."""
+    """`vllm`: its share of a GPU's memory. Unset: 0.9, or 0.5 beside ranks, divided among the
+    engines on it."""
     urls: Annotated[list[Url], BeforeValidator(as_list)] = Field(default_factory=list)
     """`vllm`: servers that are running already. `openai`: the base URL, as a rule ending in /v1."""
     served_model: Text | None = None

@@ -11,6 +11,7 @@ from groupmesh import rpc
 from groupmesh.config import Config
 from groupmesh.data.copying import copy_rows
 from groupmesh.errors import GroupmeshError, UserError
+from groupmesh.hardware import settle_gpu_sharing, vllm_meets_ranks
 from groupmesh.local.mesh import Mesh, scratch_folder
 from groupmesh.local.preflight import check_model, check_trainable, pin_model
 from groupmesh.local.progress import TrainingProgress
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 def train(config: Config) -> RunDirectory:
     check_trainable(config)
+    settle_gpu_sharing(config)
     directory = RunDirectory(Path(config.output_dir))
     with scratch_folder() as scratch:
         staged = RunDirectory(scratch)
@@ -98,10 +100,15 @@ def _run(mesh: Mesh, directory: RunDirectory, config: Config, saved_step: int) -
     action = f"Resuming from step {saved_step}" if saved_step else "Training"
     log.info("%s: %s, in %s", action, config.model, directory.root)
     mesh.start_coordinator(directory.redis)
+    # vLLM takes whatever fills its GPU while it starts for its own use, and shrinks its cache.
+    if engines_first := vllm_meets_ranks(config):
+        mesh.start_engines(config)
+        mesh.wait_for(*mesh.engines)
     for node in range(config.trainer.max_nodes):
         mesh.start_trainer(config, node)
     mesh.wait_for("coordinator")  # The trainer needs it, and takes longer to start than engines.
-    mesh.start_engines(config)
+    if not engines_first:
+        mesh.start_engines(config)
     mesh.supervisor.recovery = config.recovery
     try:
         with (

@@ -2,14 +2,16 @@
 
 import glob
 import hashlib
+import io
 import json
 import secrets
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import grpc
 
@@ -17,6 +19,7 @@ from groupmesh import rpc
 from groupmesh.config import Config, load_config
 from groupmesh.data.archive import archive_media
 from groupmesh.errors import GroupmeshError, UserError
+from groupmesh.runs.transfer import copy_run
 from groupmesh.v1 import runs_pb2 as pb
 from groupmesh.v1.runs_pb2_grpc import RunServiceStub
 from groupmesh.v1.teams_pb2 import GetUsageRequest, IdentifyRequest, Usage
@@ -106,6 +109,17 @@ class Client:
         ).run
         return ended
 
+    def download(self, run: str, folder: str | Path) -> None:
+        """Makes a new or empty folder a copy of the run's directory, even while it runs."""
+        request = pb.ListRunFilesRequest(name=self._name(run))
+        listed = self._call(lambda given: list(self._runs.ListRunFiles(given)), request)
+        sizes = {path: size for response in listed for path, size in response.sizes.items()}
+        copy_run(sizes, partial(self._fetch, run), Path(folder))
+
+    def delete(self, run: str) -> None:
+        """Removes a run that has ended, and its checkpoints, for good."""
+        self._call(self._runs.DeleteRun, pb.DeleteRunRequest(name=self._name(run)))
+
     def usage(self) -> Usage:
         used: Usage = self._call(self._teams.GetUsage, GetUsageRequest(team=self.parent)).usage
         return used
@@ -114,9 +128,15 @@ class Client:
         return run if run.startswith("teams/") else f"{self.parent}/runs/{run}"
 
     def _read(self, run: str, path: str) -> bytes:
-        request = pb.ReadRunFileRequest(name=self._name(run), path=path)
-        chunks = self._call(lambda given: list(self._runs.ReadRunFile(given)), request)
-        return b"".join(chunk.content for chunk in chunks)
+        self._fetch(run, path, content := io.BytesIO())
+        return content.getvalue()
+
+    def _fetch(self, run: str, path: str, file: BinaryIO) -> None:
+        def from_the_start(request: pb.ReadRunFileRequest) -> None:
+            file.truncate(file.seek(0))
+            file.writelines(chunk.content for chunk in self._runs.ReadRunFile(request))
+
+        self._call(from_the_start, pb.ReadRunFileRequest(name=self._name(run), path=path))
 
     def _with_uploads(self, config: Config) -> dict[str, Any]:
         spec = config.model_dump(mode="json", exclude={"output_dir"})

@@ -147,5 +147,6 @@ def test_a_mesh_for_teams(reader, tmp_path):
     write_starter(tmp_path)
     reader.follow("teams.md")
     run = json.loads(reader.printed["runs watch"])
-    assert len(read_lines(f"{run['directory']}/metrics.jsonl")) == 2
+    assert len(read_lines(tmp_path / "runs/first/metrics.jsonl")) == 2
+    assert (tmp_path / "my-model/config.json").exists() and not os.path.exists(run["directory"])
     assert json.loads(reader.printed["teams set"])["weight"] == 2

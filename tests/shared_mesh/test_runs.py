@@ -9,6 +9,7 @@ import pytest
 
 from groupmesh.client import Client
 from groupmesh.errors import UserError
+from groupmesh.runs.checkpoints import latest_checkpoint
 from groupmesh.runs.episodes import read_step
 from groupmesh.ui.sources import RemoteMesh
 from groupmesh.ui.views import run_view
@@ -146,3 +147,11 @@ def test_the_page_shows_a_team_only_its_own_runs(mesh, trained, monkeypatch):
     ):
         with pytest.raises(UserError):
             other()
+
+
+def test_a_member_downloads_a_run_with_its_last_weights(mesh, trained, tmp_path):
+    copy, original = tmp_path / "copy", Path(trained["red"].directory)
+    assert mesh.command("red.member", "runs", "download", "main", copy).stdout == f"{copy}\n"
+    assert read_lines(copy / "ledger.jsonl") == read_lines(original / "ledger.jsonl")
+    assert latest_checkpoint(copy / "checkpoints").policy.digest == trained["red"].policy.digest
+    assert len(read_step(copy / "episodes", 12)) == 32

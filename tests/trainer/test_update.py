@@ -238,6 +238,7 @@ def test_resuming_at_any_step_gives_the_uninterrupted_weights(tiny, tmp_path, lo
     straight = make_learner(tiny(), **options)
     for step, groups in enumerate(batches, 1):
         straight.learn(groups)
+        (tmp_path / str(step)).mkdir()
         straight.save(tmp_path / str(step) / f"{step}-aa", PolicyVersion(step=step))
     for step in (1, 2, 3):
         resumed = make_learner(tiny(), **options)

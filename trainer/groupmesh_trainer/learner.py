@@ -87,7 +87,7 @@ class Learner:
         ]
 
         def write() -> None:
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(exist_ok=True)  # Not its parents, in case the run has been deleted.
             with whole_or_absent(folder):
                 draft = parts[ranks.rank].with_suffix(".draft")
                 safetensors.torch.save_file(moments, draft)

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import re
 import secrets
 import tempfile
 from collections import defaultdict
@@ -14,18 +13,17 @@ from grpc import StatusCode
 
 from groupmesh import rpc, tracing
 from groupmesh.runs.storage import commit
+from groupmesh.runs.transfer import READABLE, readable_files
 from groupmesh.v1 import runs_pb2 as pb
 from groupmesh.v1.runs_pb2_grpc import RunServiceServicer
 from groupmesh_services.access import caller
 from groupmesh_services.coordinator.events import MAX_WAIT_SECONDS
 from groupmesh_services.coordinator.state import State, check_run, check_team, handling
 from groupmesh_services.coordinator.storage import unlinked
+from groupmesh_services.outbox import in_batches
 from groupmesh_services.statuses import Context, Refusal, require
 
 _ACTIVE = (pb.RUN_STATE_PENDING, pb.RUN_STATE_RUNNING)
-_RECORD = re.compile(
-    r"run\.json|(metrics|ledger|eval)\.jsonl|episodes/[0-9]{1,20}\.parquet|media/[0-9a-f]{64}"
-)
 _PAGE, _SPEC_CHARACTERS = 100, 2**20
 
 
@@ -99,6 +97,13 @@ class Runs(RunServiceServicer):
             await self._state.finish(request.name, "", "cancelled")
             return pb.CancelRunResponse(run=await self._state.run(request.name))
 
+    async def DeleteRun(
+        self, request: pb.DeleteRunRequest, context: Context
+    ) -> pb.DeleteRunResponse:
+        async with handling(context):
+            await asyncio.shield(self._delete(check_run(request.name)))
+            return pb.DeleteRunResponse()
+
     async def GetQueues(
         self, request: pb.GetQueuesRequest, context: Context
     ) -> pb.GetQueuesResponse:
@@ -108,12 +113,23 @@ class Runs(RunServiceServicer):
                 to_sample=len(queued["sample"]), to_score=len(queued["score"])
             )
 
+    async def ListRunFiles(
+        self, request: pb.ListRunFilesRequest, context: Context
+    ) -> AsyncIterator[pb.ListRunFilesResponse]:
+        async with handling(context):
+            root = unlinked(Path((await self._state.run(request.name)).directory))
+            files = await asyncio.to_thread(lambda: list(readable_files(root)))
+            async for batch in in_batches(files, lambda file: len(file[0])):
+                yield pb.ListRunFilesResponse(sizes=dict(batch))
+
     async def ReadRunFile(
         self, request: pb.ReadRunFileRequest, context: Context
     ) -> AsyncIterator[pb.ReadRunFileResponse]:
         async with handling(context):
             root = Path((await self._state.run(request.name)).directory)
-            require(_RECORD.fullmatch(request.path), "path is not one of a run's records")
+            require(
+                READABLE.fullmatch(request.path), "path is not one that ListRunFiles could give"
+            )
             if (path := unlinked(root / request.path)).is_file():
                 with path.open("rb") as file:
                     while content := await asyncio.to_thread(file.read, 2**20):
@@ -146,12 +162,26 @@ class Runs(RunServiceServicer):
                     StatusCode.RESOURCE_EXHAUSTED, f"the team has its {team.max_runs} runs"
                 )
             await self._require_room(team.name, 0)
+            if run and not self._storage.has(name):
+                # Its folder is gone, so the groups in Redis are not those of this new run.
+                await self._store.delete(name)
             directory = await asyncio.to_thread(
                 self._storage.install, name, request.config_json, request_id
             )
             await self._state.create(name, request_id, str(directory.root))
 
+    async def _delete(self, name: str) -> None:
+        """Redis forgets the run last, so that a deletion which is cut short can be repeated."""
+        async with self._submitting[name.partition("/runs/")[0]]:
+            if (await self._state.run(name)).state in _ACTIVE:
+                raise Refusal(StatusCode.FAILED_PRECONDITION, f"{name} has not ended. Cancel it")
+            await asyncio.to_thread(self._storage.remove, name)
+            await self._store.delete(name)
+
     async def _require_room(self, team: str, size: int) -> None:
         limit = self._state.registry.team(team).max_bytes
         if await asyncio.to_thread(self._storage.bytes_of, team) + max(size, 0) > limit:
-            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, f"the team may store {limit:,} bytes")
+            raise Refusal(
+                StatusCode.RESOURCE_EXHAUSTED,
+                f"the team may store {limit:,} bytes. Delete a run to make room",
+            )

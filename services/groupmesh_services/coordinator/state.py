@@ -65,7 +65,7 @@ class State:
         return run
 
     async def plan(self, name: str) -> RunPlan:
-        key = (name, await self.store.creation(check_run(name)))
+        key = (name, await self.store.launch(check_run(name)))
         if key not in self._plans:
             plan = await self._load_plan((await self.run(name)).directory)
             if len(self._plans) >= _CACHED_PLANS:

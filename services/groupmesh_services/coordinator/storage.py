@@ -6,8 +6,10 @@ A spec is only ever checked as text here. What it names is imported by the team'
 import json
 import os
 import re
+import secrets
 import shutil
 import tempfile
+import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
@@ -32,6 +34,7 @@ from groupmesh_services.statuses import Refusal, require
 _FOLDER = re.compile(r"[a-z0-9][a-z0-9-]{0,62}")
 _FILE = re.compile(r"[^/\\\x00-\x1f.{}][^/\\\x00-\x1f{}]{0,80}")
 _NOTE = "submitted.json"
+_KEPT_UPLOAD_SECONDS = 3600
 
 
 class Storage:
@@ -79,6 +82,8 @@ class Storage:
                     raise refusal(Path(run), changes)
                 if any(step > config.trainer.steps for step, _ in versions(directory.checkpoints)):
                     raise UserError(f"trainer.steps: {run} has trained more already")
+            else:  # A deleted run's trainer may have written something as it stopped.
+                shutil.rmtree(directory.root, ignore_errors=True)
             directory.root.mkdir(parents=True, exist_ok=True)
             shutil.rmtree(unlinked(directory.dataset), ignore_errors=True)
             MediaStore(unlinked(directory.media)).take_from(MediaStore(staged.media))
@@ -86,6 +91,19 @@ class Storage:
         directory.write(described)
         write_manifest(directory.root / _NOTE, {"request_id": request_id})
         return directory
+
+    def has(self, run: str) -> bool:
+        return RunDirectory(self.of(run)).description.exists()
+
+    def remove(self, run: str) -> None:
+        """Moves it aside first, so that a crash leaves no half of a run to be resumed."""
+        team = run.partition("/runs/")[0]
+        (aside := self.of(f"{team}/deleted")).mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):
+            self.of(run).rename(aside / secrets.token_hex(8))
+        for folder in self._unused_uploads(team):
+            folder.rename(aside / secrets.token_hex(8))
+        shutil.rmtree(aside, ignore_errors=True)
 
     def readable(self, directory: RunDirectory) -> RunDirectory:
         """A team's trainer can write in its folder, and must not point us at another's."""
@@ -107,6 +125,15 @@ class Storage:
     def runs(self) -> Iterator[str]:
         for note in self._root.glob(f"teams/*/runs/*/{_NOTE}") if self._root else ():
             yield "/".join(note.parts[-5:-1])
+
+    def _unused_uploads(self, team: str) -> list[Path]:
+        """A recent one may be for a run that is about to be submitted."""
+        files, named = self.of(f"{team}/files"), set()
+        for path in self.of(team).glob("runs/*/run.json"):
+            if path.is_file():
+                named.update(re.findall(f"/files/({_FOLDER.pattern})/", path.read_text("latin-1")))
+        old = time.time() - _KEPT_UPLOAD_SECONDS
+        return [f for f in files.glob("*") if f.name not in named and f.lstat().st_mtime < old]
 
     def _config(self, team: str, config_json: str, directory: RunDirectory) -> Config:
         try:

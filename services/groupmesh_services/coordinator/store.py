@@ -68,6 +68,11 @@ class Store:
             "create", run, request_id, FORMAT, directory, config.model_dump_json(), *nodes
         )
 
+    async def delete(self, run: str) -> None:
+        """Of a run that has ended. No script writes to one that is gone, `create` aside."""
+        await self._redis.unlink(*(_key(run, name) for name in _KEYS))
+        await self._redis.zrem(_team_key(run, "runs"), run)
+
     async def active_runs(self, team: str) -> list[str]:
         return [name.decode() for name in await self._redis.smembers(_active_key(team))]
 
@@ -118,9 +123,14 @@ class Store:
         )
 
     async def creation(self, run: str) -> bytes | None:
-        """Changes whenever the run is created again, perhaps with another config."""
+        """The id of the request that created it last."""
         request_id: bytes | None = await self._redis.hget(_key(run, "meta"), "request_id")
         return request_id
+
+    async def launch(self, run: str) -> bytes | None:
+        """Changes whenever the run is created again, perhaps with another config."""
+        launch: bytes | None = await self._redis.hget(_key(run, "meta"), "launch")
+        return launch
 
     async def claim_run(self, run: str, host: str) -> str:
         """The launch, or nothing if there is no place."""

@@ -149,6 +149,24 @@ def cancel(run: RunName, address: Address, team: Team = None) -> None:
 
 
 @runs_app.command()
+def download(
+    run: RunName,
+    out_dir: Annotated[Path, typer.Argument(metavar="OUT_DIR")],
+    address: Address,
+    team: Team = None,
+) -> None:
+    """Copy a run's directory here, for export, episodes, doctor and ui."""
+    _client(address, team).download(run, out_dir)
+    print(out_dir)
+
+
+@runs_app.command()
+def delete(run: RunName, address: Address, team: Team = None) -> None:
+    """Remove a run that has ended, with its checkpoints. It cannot be undone."""
+    _client(address, team).delete(run)
+
+
+@runs_app.command()
 def usage(address: Address, team: Team = None) -> None:
     """Print the team's requests, tokens and stored bytes."""
     _print(_client(address, team).usage())

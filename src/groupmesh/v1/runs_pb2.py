@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from groupmesh.v1 import types_pb2 as groupmesh_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17groupmesh/v1/runs.proto\x12\x0cgroupmesh.v1\x1a\x18groupmesh/v1/types.proto\"\xa1\x02\n\x03Run\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tdirectory\x18\x02 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x03 \x01(\t\x12%\n\x05state\x18\x04 \x01(\x0e\x32\x16.groupmesh.v1.RunState\x12\x0c\n\x04step\x18\x05 \x01(\x03\x12/\n\x07metrics\x18\x06 \x03(\x0b\x32\x1e.groupmesh.v1.Run.MetricsEntry\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\x12\n\nuser_error\x18\x08 \x01(\x08\x12+\n\x06policy\x18\t \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"n\n\x10\x43reateRunRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x11\n\tdirectory\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x05 \x01(\t\"`\n\x11UploadFileRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0c\n\x04size\x18\x04 \x01(\x03\x12\x0f\n\x07\x63ontent\x18\x05 \x01(\x0c\"\"\n\x12UploadFileResponse\x12\x0c\n\x04path\x18\x01 \x01(\t\"H\n\x0fListRunsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"L\n\x10ListRunsResponse\x12\x1f\n\x04runs\x18\x01 \x03(\x0b\x32\x11.groupmesh.v1.Run\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x10\x43\x61ncelRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"3\n\x11\x43\x61ncelRunResponse\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.groupmesh.v1.Run\"3\n\x11\x43reateRunResponse\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.groupmesh.v1.Run\"\x1d\n\rGetRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"0\n\x0eGetRunResponse\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.groupmesh.v1.Run\"\x1f\n\x0fWatchRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"2\n\x10WatchRunResponse\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.groupmesh.v1.Run\" \n\x10GetQueuesRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"8\n\x11GetQueuesResponse\x12\x11\n\tto_sample\x18\x01 \x01(\x05\x12\x10\n\x08to_score\x18\x02 \x01(\x05\"0\n\x12ReadRunFileRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"&\n\x13ReadRunFileResponse\x12\x0f\n\x07\x63ontent\x18\x01 \x01(\x0c*\x9b\x01\n\x08RunState\x12\x19\n\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11RUN_STATE_PENDING\x10\x01\x12\x15\n\x11RUN_STATE_RUNNING\x10\x02\x12\x17\n\x13RUN_STATE_SUCCEEDED\x10\x03\x12\x14\n\x10RUN_STATE_FAILED\x10\x04\x12\x17\n\x13RUN_STATE_CANCELLED\x10\x05\x32\xfc\x04\n\nRunService\x12Q\n\nUploadFile\x12\x1f.groupmesh.v1.UploadFileRequest\x1a .groupmesh.v1.UploadFileResponse(\x01\x12L\n\tCreateRun\x12\x1e.groupmesh.v1.CreateRunRequest\x1a\x1f.groupmesh.v1.CreateRunResponse\x12\x43\n\x06GetRun\x12\x1b.groupmesh.v1.GetRunRequest\x1a\x1c.groupmesh.v1.GetRunResponse\x12I\n\x08ListRuns\x12\x1d.groupmesh.v1.ListRunsRequest\x1a\x1e.groupmesh.v1.ListRunsResponse\x12L\n\tCancelRun\x12\x1e.groupmesh.v1.CancelRunRequest\x1a\x1f.groupmesh.v1.CancelRunResponse\x12L\n\tGetQueues\x12\x1e.groupmesh.v1.GetQueuesRequest\x1a\x1f.groupmesh.v1.GetQueuesResponse\x12T\n\x0bReadRunFile\x12 .groupmesh.v1.ReadRunFileRequest\x1a!.groupmesh.v1.ReadRunFileResponse0\x01\x12K\n\x08WatchRun\x12\x1d.groupmesh.v1.WatchRunRequest\x1a\x1e.groupmesh.v1.WatchRunResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17groupmesh/v1/runs.proto\x12\x0cgroupmesh.v1\x1a\x18groupmesh/v1/types.proto\"\xa1\x02\n\x03Run\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tdirectory\x18\x02 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x03 \x01(\t\x12%\n\x05state\x18\x04 \x01(\x0e\x32\x16.groupmesh.v1.RunState\x12\x0c\n\x04step\x18\x05 \x01(\x03\x12/\n\x07metrics\x18\x06 \x03(\x0b\x32\x1e.groupmesh.v1.Run.MetricsEntry\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\x12\n\nuser_error\x18\x08 \x01(\x08\x12+\n\x06policy\x18\t \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"n\n\x10\x43reateRunRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x11\n\tdirectory\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x05 \x01(\t\"`\n\x11UploadFileRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0c\n\x04size\x18\x04 \x01(\x03\x12\x0f\n\x07\x63ontent\x18\x05 \x01(\x0c\"\"\n\x12UploadFileResponse\x12\x0c\n\x04path\x18\x01 \x01(\t\"H\n\x0fListRunsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"L\n\x10ListRunsResponse\x12\x1f\n\x04runs\x18\x01 \x03(\x0b\x32\x11.groupmesh.v1.Run\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x10\x43\x61ncelRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"3\n\x11\x43\x61ncelRunResponse\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.groupmesh.v1.Run\" \n\x10\x44\x65leteRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x13\n\x11\x44\x65leteRunResponse\"3\n\x11\x43reateRunResponse\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.groupmesh.v1.Run\"\x1d\n\rGetRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"0\n\x0eGetRunResponse\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.groupmesh.v1.Run\"\x1f\n\x0fWatchRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"2\n\x10WatchRunResponse\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.groupmesh.v1.Run\" \n\x10GetQueuesRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"8\n\x11GetQueuesResponse\x12\x11\n\tto_sample\x18\x01 \x01(\x05\x12\x10\n\x08to_score\x18\x02 \x01(\x05\"#\n\x13ListRunFilesRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x82\x01\n\x14ListRunFilesResponse\x12<\n\x05sizes\x18\x01 \x03(\x0b\x32-.groupmesh.v1.ListRunFilesResponse.SizesEntry\x1a,\n\nSizesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"0\n\x12ReadRunFileRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"&\n\x13ReadRunFileResponse\x12\x0f\n\x07\x63ontent\x18\x01 \x01(\x0c*\x9b\x01\n\x08RunState\x12\x19\n\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11RUN_STATE_PENDING\x10\x01\x12\x15\n\x11RUN_STATE_RUNNING\x10\x02\x12\x17\n\x13RUN_STATE_SUCCEEDED\x10\x03\x12\x14\n\x10RUN_STATE_FAILED\x10\x04\x12\x17\n\x13RUN_STATE_CANCELLED\x10\x05\x32\xa3\x06\n\nRunService\x12Q\n\nUploadFile\x12\x1f.groupmesh.v1.UploadFileRequest\x1a .groupmesh.v1.UploadFileResponse(\x01\x12L\n\tCreateRun\x12\x1e.groupmesh.v1.CreateRunRequest\x1a\x1f.groupmesh.v1.CreateRunResponse\x12\x43\n\x06GetRun\x12\x1b.groupmesh.v1.GetRunRequest\x1a\x1c.groupmesh.v1.GetRunResponse\x12I\n\x08ListRuns\x12\x1d.groupmesh.v1.ListRunsRequest\x1a\x1e.groupmesh.v1.ListRunsResponse\x12L\n\tCancelRun\x12\x1e.groupmesh.v1.CancelRunRequest\x1a\x1f.groupmesh.v1.CancelRunResponse\x12L\n\tDeleteRun\x12\x1e.groupmesh.v1.DeleteRunRequest\x1a\x1f.groupmesh.v1.DeleteRunResponse\x12L\n\tGetQueues\x12\x1e.groupmesh.v1.GetQueuesRequest\x1a\x1f.groupmesh.v1.GetQueuesResponse\x12W\n\x0cListRunFiles\x12!.groupmesh.v1.ListRunFilesRequest\x1a\".groupmesh.v1.ListRunFilesResponse0\x01\x12T\n\x0bReadRunFile\x12 .groupmesh.v1.ReadRunFileRequest\x1a!.groupmesh.v1.ReadRunFileResponse0\x01\x12K\n\x08WatchRun\x12\x1d.groupmesh.v1.WatchRunRequest\x1a\x1e.groupmesh.v1.WatchRunResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,8 +34,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RUN_METRICSENTRY']._loaded_options = None
   _globals['_RUN_METRICSENTRY']._serialized_options = b'8\001'
-  _globals['_RUNSTATE']._serialized_start=1246
-  _globals['_RUNSTATE']._serialized_end=1401
+  _globals['_LISTRUNFILESRESPONSE_SIZESENTRY']._loaded_options = None
+  _globals['_LISTRUNFILESRESPONSE_SIZESENTRY']._serialized_options = b'8\001'
+  _globals['_RUNSTATE']._serialized_start=1471
+  _globals['_RUNSTATE']._serialized_end=1626
   _globals['_RUN']._serialized_start=68
   _globals['_RUN']._serialized_end=357
   _globals['_RUN_METRICSENTRY']._serialized_start=311
@@ -54,24 +56,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CANCELRUNREQUEST']._serialized_end=789
   _globals['_CANCELRUNRESPONSE']._serialized_start=791
   _globals['_CANCELRUNRESPONSE']._serialized_end=842
-  _globals['_CREATERUNRESPONSE']._serialized_start=844
-  _globals['_CREATERUNRESPONSE']._serialized_end=895
-  _globals['_GETRUNREQUEST']._serialized_start=897
-  _globals['_GETRUNREQUEST']._serialized_end=926
-  _globals['_GETRUNRESPONSE']._serialized_start=928
-  _globals['_GETRUNRESPONSE']._serialized_end=976
-  _globals['_WATCHRUNREQUEST']._serialized_start=978
-  _globals['_WATCHRUNREQUEST']._serialized_end=1009
-  _globals['_WATCHRUNRESPONSE']._serialized_start=1011
-  _globals['_WATCHRUNRESPONSE']._serialized_end=1061
-  _globals['_GETQUEUESREQUEST']._serialized_start=1063
-  _globals['_GETQUEUESREQUEST']._serialized_end=1095
-  _globals['_GETQUEUESRESPONSE']._serialized_start=1097
-  _globals['_GETQUEUESRESPONSE']._serialized_end=1153
-  _globals['_READRUNFILEREQUEST']._serialized_start=1155
-  _globals['_READRUNFILEREQUEST']._serialized_end=1203
-  _globals['_READRUNFILERESPONSE']._serialized_start=1205
-  _globals['_READRUNFILERESPONSE']._serialized_end=1243
-  _globals['_RUNSERVICE']._serialized_start=1404
-  _globals['_RUNSERVICE']._serialized_end=2040
+  _globals['_DELETERUNREQUEST']._serialized_start=844
+  _globals['_DELETERUNREQUEST']._serialized_end=876
+  _globals['_DELETERUNRESPONSE']._serialized_start=878
+  _globals['_DELETERUNRESPONSE']._serialized_end=897
+  _globals['_CREATERUNRESPONSE']._serialized_start=899
+  _globals['_CREATERUNRESPONSE']._serialized_end=950
+  _globals['_GETRUNREQUEST']._serialized_start=952
+  _globals['_GETRUNREQUEST']._serialized_end=981
+  _globals['_GETRUNRESPONSE']._serialized_start=983
+  _globals['_GETRUNRESPONSE']._serialized_end=1031
+  _globals['_WATCHRUNREQUEST']._serialized_start=1033
+  _globals['_WATCHRUNREQUEST']._serialized_end=1064
+  _globals['_WATCHRUNRESPONSE']._serialized_start=1066
+  _globals['_WATCHRUNRESPONSE']._serialized_end=1116
+  _globals['_GETQUEUESREQUEST']._serialized_start=1118
+  _globals['_GETQUEUESREQUEST']._serialized_end=1150
+  _globals['_GETQUEUESRESPONSE']._serialized_start=1152
+  _globals['_GETQUEUESRESPONSE']._serialized_end=1208
+  _globals['_LISTRUNFILESREQUEST']._serialized_start=1210
+  _globals['_LISTRUNFILESREQUEST']._serialized_end=1245
+  _globals['_LISTRUNFILESRESPONSE']._serialized_start=1248
+  _globals['_LISTRUNFILESRESPONSE']._serialized_end=1378
+  _globals['_LISTRUNFILESRESPONSE_SIZESENTRY']._serialized_start=1334
+  _globals['_LISTRUNFILESRESPONSE_SIZESENTRY']._serialized_end=1378
+  _globals['_READRUNFILEREQUEST']._serialized_start=1380
+  _globals['_READRUNFILEREQUEST']._serialized_end=1428
+  _globals['_READRUNFILERESPONSE']._serialized_start=1430
+  _globals['_READRUNFILERESPONSE']._serialized_end=1468
+  _globals['_RUNSERVICE']._serialized_start=1629
+  _globals['_RUNSERVICE']._serialized_end=2432
 # @@protoc_insertion_point(module_scope)

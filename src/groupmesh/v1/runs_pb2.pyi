@@ -291,6 +291,32 @@ class CancelRunResponse(google.protobuf.message.Message):
 global___CancelRunResponse = CancelRunResponse
 
 @typing.final
+class DeleteRunRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """teams/{team}/runs/{run}"""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___DeleteRunRequest = DeleteRunRequest
+
+@typing.final
+class DeleteRunResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DeleteRunResponse = DeleteRunResponse
+
+@typing.final
 class CreateRunResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -416,6 +442,56 @@ class GetQueuesResponse(google.protobuf.message.Message):
 global___GetQueuesResponse = GetQueuesResponse
 
 @typing.final
+class ListRunFilesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """teams/{team}/runs/{run}"""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___ListRunFilesRequest = ListRunFilesRequest
+
+@typing.final
+class ListRunFilesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class SizesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    SIZES_FIELD_NUMBER: builtins.int
+    @property
+    def sizes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Some more of the files: each one's size in bytes, by its path in the run's directory."""
+
+    def __init__(
+        self,
+        *,
+        sizes: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["sizes", b"sizes"]) -> None: ...
+
+global___ListRunFilesResponse = ListRunFilesResponse
+
+@typing.final
 class ReadRunFileRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -424,7 +500,7 @@ class ReadRunFileRequest(google.protobuf.message.Message):
     name: builtins.str
     """teams/{team}/runs/{run}"""
     path: builtins.str
-    """run.json, metrics.jsonl, ledger.jsonl, eval.jsonl, or such as episodes/00000001.parquet."""
+    """As ListRunFiles gives it, such as metrics.jsonl or episodes/00000001.parquet."""
     def __init__(
         self,
         *,

@@ -60,10 +60,20 @@ class RunServiceStub(object):
                 request_serializer=groupmesh_dot_v1_dot_runs__pb2.CancelRunRequest.SerializeToString,
                 response_deserializer=groupmesh_dot_v1_dot_runs__pb2.CancelRunResponse.FromString,
                 _registered_method=True)
+        self.DeleteRun = channel.unary_unary(
+                '/groupmesh.v1.RunService/DeleteRun',
+                request_serializer=groupmesh_dot_v1_dot_runs__pb2.DeleteRunRequest.SerializeToString,
+                response_deserializer=groupmesh_dot_v1_dot_runs__pb2.DeleteRunResponse.FromString,
+                _registered_method=True)
         self.GetQueues = channel.unary_unary(
                 '/groupmesh.v1.RunService/GetQueues',
                 request_serializer=groupmesh_dot_v1_dot_runs__pb2.GetQueuesRequest.SerializeToString,
                 response_deserializer=groupmesh_dot_v1_dot_runs__pb2.GetQueuesResponse.FromString,
+                _registered_method=True)
+        self.ListRunFiles = channel.unary_stream(
+                '/groupmesh.v1.RunService/ListRunFiles',
+                request_serializer=groupmesh_dot_v1_dot_runs__pb2.ListRunFilesRequest.SerializeToString,
+                response_deserializer=groupmesh_dot_v1_dot_runs__pb2.ListRunFilesResponse.FromString,
                 _registered_method=True)
         self.ReadRunFile = channel.unary_stream(
                 '/groupmesh.v1.RunService/ReadRunFile',
@@ -116,6 +126,14 @@ class RunServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DeleteRun(self, request, context):
+        """Removes a run that has ended, with its files. The team's uploads that no run names go too,
+        once they are an hour old. It cannot be undone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetQueues(self, request, context):
         """How many of a run's groups are in each queue.
         """
@@ -123,8 +141,15 @@ class RunServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListRunFiles(self, request, context):
+        """Names the files of a run that can be read: its records, rows, media and checkpoints.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadRunFile(self, request, context):
-        """Sends one of a run's records. One that does not exist is empty.
+        """Sends one of those files. One that does not exist is empty.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -166,10 +191,20 @@ def add_RunServiceServicer_to_server(servicer, server):
                     request_deserializer=groupmesh_dot_v1_dot_runs__pb2.CancelRunRequest.FromString,
                     response_serializer=groupmesh_dot_v1_dot_runs__pb2.CancelRunResponse.SerializeToString,
             ),
+            'DeleteRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteRun,
+                    request_deserializer=groupmesh_dot_v1_dot_runs__pb2.DeleteRunRequest.FromString,
+                    response_serializer=groupmesh_dot_v1_dot_runs__pb2.DeleteRunResponse.SerializeToString,
+            ),
             'GetQueues': grpc.unary_unary_rpc_method_handler(
                     servicer.GetQueues,
                     request_deserializer=groupmesh_dot_v1_dot_runs__pb2.GetQueuesRequest.FromString,
                     response_serializer=groupmesh_dot_v1_dot_runs__pb2.GetQueuesResponse.SerializeToString,
+            ),
+            'ListRunFiles': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListRunFiles,
+                    request_deserializer=groupmesh_dot_v1_dot_runs__pb2.ListRunFilesRequest.FromString,
+                    response_serializer=groupmesh_dot_v1_dot_runs__pb2.ListRunFilesResponse.SerializeToString,
             ),
             'ReadRunFile': grpc.unary_stream_rpc_method_handler(
                     servicer.ReadRunFile,
@@ -329,6 +364,33 @@ class RunService(object):
             _registered_method=True)
 
     @staticmethod
+    def DeleteRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/groupmesh.v1.RunService/DeleteRun',
+            groupmesh_dot_v1_dot_runs__pb2.DeleteRunRequest.SerializeToString,
+            groupmesh_dot_v1_dot_runs__pb2.DeleteRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def GetQueues(request,
             target,
             options=(),
@@ -345,6 +407,33 @@ class RunService(object):
             '/groupmesh.v1.RunService/GetQueues',
             groupmesh_dot_v1_dot_runs__pb2.GetQueuesRequest.SerializeToString,
             groupmesh_dot_v1_dot_runs__pb2.GetQueuesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRunFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/groupmesh.v1.RunService/ListRunFiles',
+            groupmesh_dot_v1_dot_runs__pb2.ListRunFilesRequest.SerializeToString,
+            groupmesh_dot_v1_dot_runs__pb2.ListRunFilesResponse.FromString,
             options,
             channel_credentials,
             insecure,

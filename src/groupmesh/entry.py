@@ -7,10 +7,11 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+import grpc
 import uvloop
 
 from groupmesh import tracing
-from groupmesh.errors import GroupmeshError
+from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.garbage import collect_rarely
 
 # The supervisor shows what follows this mark in a log as the reason that the process ended.
@@ -44,12 +45,21 @@ def run_process(role: str, main: Callable[[], object]) -> None:
         logging.getLogger(package).setLevel(logging.DEBUG)
     tracing.start_tracing(role)
     try:
-        main()
+        _with_token_errors(main)
     except GroupmeshError as error:
         print(f"{ERROR_MARK}{error}", file=sys.stderr, flush=True)
         sys.exit(error.exit_code)
     finally:
         tracing.flush_spans()
+
+
+def _with_token_errors(main: Callable[[], object]) -> None:
+    try:
+        main()
+    except grpc.RpcError as error:
+        if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
+            raise UserError(f"GROUPMESH_TOKEN is refused: {error.details()}") from None
+        raise
 
 
 def run_service(role: str, main: Callable[[], Coroutine[Any, Any, None]]) -> None:

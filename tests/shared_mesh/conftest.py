@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from groupmesh.client import Client
+from groupmesh.local.ports import Ports
 from tests.support.collectors import collector
 from tests.support.commands import GROUPMESH, Project, groupmesh
 
@@ -39,26 +40,35 @@ class SharedMesh:
                 if all(mark in " ".join(child.cmdline()) for mark in marks):
                     return child
 
-    def address_of(self, role, *marks):
-        arguments = self.find(f"groupmesh_services.{role}", *marks).cmdline()
+    def address_of(self, role):
+        arguments = self.find(f"groupmesh_services.{role}").cmdline()
         return next(a.removeprefix("--listen=") for a in arguments if a.startswith("--listen="))
 
 
 @pytest.fixture(scope="package")
 def mesh(tiny, tmp_path_factory):
-    with started(tmp_path_factory.mktemp("mesh"), tiny(), "red", "blue") as mesh:
+    """On ports that are given to it, as they are by default."""
+    ports = Ports()
+    address, http = ports.reserve(), ports.reserve()
+    flags = f"--port={address.split(':')[1]}", f"--http-port={http.split(':')[1]}"
+    with started(
+        tmp_path_factory.mktemp("mesh"), tiny(), "--team=red", "--team=blue", *flags
+    ) as mesh:
+        assert (mesh.address, mesh.base_url) == (address, f"http://{http}/v1")
         yield mesh
+    ports.release()
 
 
 @pytest.fixture
 def seeing_mesh(tiny_vision, tmp_path_factory):
-    with started(tmp_path_factory.mktemp("mesh"), tiny_vision("qwen2_5_vl"), "red") as mesh:
+    folder, model = tmp_path_factory.mktemp("mesh"), tiny_vision("qwen2_5_vl")
+    with started(folder, model, "--team=red", "--port=0") as mesh:
         yield mesh
 
 
 @contextmanager
-def started(folder, model, *teams):
-    command = [*GROUPMESH, "up", f"--folder={folder}", "--port=0", *(f"--team={t}" for t in teams)]
+def started(folder, model, *flags):
+    command = [*GROUPMESH, "up", f"--folder={folder}", *flags]
     with collector() as spans, (folder / "stderr.txt").open("w") as errors:
         settings = {
             "OTEL_EXPORTER_OTLP_ENDPOINT": spans.url,

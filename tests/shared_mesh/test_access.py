@@ -63,9 +63,7 @@ def test_every_rpc_refuses_no_token_a_revoked_one_and_another_teams(mesh, traine
     made = mesh.command("admin", "teams", "token", "worker", "--team=red")
     mesh.command("admin", "teams", "revoke", made.stderr.split()[-1])
     servers = [(mesh.address_of(role), "admin") for role in ("coordinator", "gateway", "engine")]
-    servers += [
-        (mesh.address_of(role, "--team=red"), "red.worker") for role in ("agent_loop", "reward")
-    ]
+    servers += [(mesh.teams["red"][role], "red.worker") for role in ("agent_loop", "reward")]
     walked = set()
     for address, owner in servers:
         for method in methods_at(address, mesh.token(owner)):
@@ -77,6 +75,12 @@ def test_every_rpc_refuses_no_token_a_revoked_one_and_another_teams(mesh, traine
                     refusals = (StatusCode.PERMISSION_DENIED, StatusCode.UNAUTHENTICATED)
                     assert code_of(address, token, method) in refusals, method.name
     assert {"Generate", "Score", "Rollout", "Sync", "Sleep", "Chat", "UploadFile"} < walked
+
+
+def test_a_worker_whose_token_is_refused_says_so(mesh):
+    flags = "--team=red", f"--coordinator={mesh.address}", f"--gateway={mesh.gateway}"
+    errors = mesh.command("blue.worker", "serve", "reward", *flags, code=2).stderr
+    assert errors.endswith("GROUPMESH_TOKEN is refused: that belongs to another team\n")
 
 
 def test_another_teams_weights_cannot_be_sampled_by_their_path(mesh, trained):

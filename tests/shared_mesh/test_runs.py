@@ -91,6 +91,8 @@ def test_an_admin_sees_every_teams_runs_and_is_told_what_a_command_lacks(mesh, t
     assert {json.loads(line)["name"] for line in listed} >= {run.name for run in trained.values()}
     shown = mesh.command("admin", "runs", "show", "main", "--team=red").stdout
     assert json.loads(shown)["metrics"]["reward_mean"] > 0 and "NaN" not in shown
+    assert json.loads(shown)["policy"]["step"] == 12
+    assert json.loads(mesh.command("admin", "teams", "list").stdout)["teams"][0]["max_bytes"] > 0
     ledger = mesh.command("red.member", "runs", "ledger", "main").stdout.splitlines()
     assert [json.loads(line)["slot"] for line in ledger] == list(range(len(ledger))) != []
     assert "--team: " in mesh.command("admin", "teams", "token", "member", code=2).stderr
@@ -99,20 +101,20 @@ def test_an_admin_sees_every_teams_runs_and_is_told_what_a_command_lacks(mesh, t
 
 
 def test_the_dashboards_metrics_exist_and_need_a_monitors_token(mesh, trained):
-    def scrape(token):
-        request = urllib.request.Request(
-            mesh.base_url.replace("v1", "metrics"), headers={"Authorization": f"Bearer {token}"}
-        )
+    def scrape(address, token):
+        headers = {"Authorization": f"Bearer {token}"}
+        request = urllib.request.Request(f"http://{address}/metrics", headers=headers)
         return urllib.request.urlopen(request).read().decode()
 
-    with pytest.raises(OSError, match="403"):
-        scrape(mesh.token("red.member"))
-    monitor = mesh.command("admin", "teams", "token", "monitor").stdout.strip()
-    assert 'groupmesh_tokens_total{kind="sampled",team="blue"}' in scrape(monitor)
-    source = "".join(path.read_text() for path in (ROOT / "services").rglob("*.py"))
+    monitor, pages = mesh.command("admin", "teams", "token", "monitor").stdout.strip(), {}
+    for entry in json.loads((mesh.folder / "prometheus.json").read_text()):
+        with pytest.raises(OSError, match="403"):
+            scrape(*entry["targets"], mesh.token("red.member"))
+        pages[entry["labels"]["instance"]] = scrape(*entry["targets"], monitor)
+    assert 'groupmesh_tokens_total{kind="sampled",team="blue"}' in pages["gateway"]
     for panel in json.loads((ROOT / "docker/grafana-dashboard.json").read_text())["panels"]:
         for name in re.findall(r"groupmesh_\w+", panel["targets"][0]["expr"]):
-            assert f'"{name.removesuffix("_total")}"' in source
+            assert f"# TYPE {name} " in "".join(pages.values())
 
 
 @pytest.mark.restarts

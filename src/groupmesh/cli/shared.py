@@ -37,15 +37,21 @@ def up(
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="model, dtype and engine.*")
     ] = None,
     folder: Annotated[Path, typer.Option(help="For its runs, tokens and logs.")] = Path("mesh"),
-    team: Annotated[list[str] | None, typer.Option(help="Give it once for each team.")] = None,
+    team: Annotated[
+        list[str] | None,
+        typer.Option(help="Once for each team. Default: the folder's, or `default`."),
+    ] = None,
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="The coordinator's. 0 takes any.")
     ] = 7470,
+    http_port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The OpenAI endpoint's. 0 takes any.")
+    ] = 0,
 ) -> None:
     """Start a mesh on loopback, with workers for each team and no run."""
     from groupmesh.local.up import up
 
-    up(folder.absolute(), settings or [], team or ["default"], port, print_json)
+    up(folder.absolute(), settings or [], team or [], port, http_port, print_json)
 
 
 @app.command(
@@ -73,12 +79,23 @@ def _print(message: Any, *without: str) -> None:
     fields = MessageToDict(
         message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
     )
-    for field in message.DESCRIPTOR.fields:  # Protobuf's JSON puts 64-bit numbers in quotes.
-        if type(value := getattr(message, field.name)) is int and not field.enum_type:
-            fields[field.name] = value
+    _unquote(message, fields)
     if metrics := getattr(message, "metrics", None):  # As in metrics.jsonl, and not "NaN".
         fields["metrics"] = {k: v if math.isfinite(v) else None for k, v in sorted(metrics.items())}
     print_json({key: value for key, value in fields.items() if key not in without})
+
+
+def _unquote(message: Any, fields: dict[str, Any]) -> None:
+    """Protobuf's JSON puts 64-bit numbers in quotes."""
+    for name, shown in fields.items():
+        value, field = getattr(message, name), message.DESCRIPTOR.fields_by_name[name]
+        if type(value) is int and not field.enum_type:
+            fields[name] = value
+        elif isinstance(shown, list) and field.message_type:
+            for pair in zip(value, shown, strict=True):
+                _unquote(*pair)
+        elif hasattr(value, "DESCRIPTOR"):
+            _unquote(value, shown)
 
 
 @runs_app.command()
@@ -121,10 +138,12 @@ def watch(run: RunName, address: Address, team: Team = None) -> None:
     """Follow a run until it ends. Exits 0 only if it succeeded."""
     from groupmesh.config import Config
     from groupmesh.local.progress import step_line
-    from groupmesh.v1.runs_pb2 import RUN_STATE_SUCCEEDED
+    from groupmesh.v1.runs_pb2 import RUN_STATE_PENDING, RUN_STATE_SUCCEEDED
 
     shown = 0
     for state in _client(address, team).watch(run):
+        if state.state == RUN_STATE_PENDING:
+            log.info("Waiting for one of the team's trainer hosts. Each takes one run at a time")
         if state.metrics and state.step != shown:
             steps = Config.model_validate_json(state.config_json).trainer.steps
             log.info("%s", step_line(shown := state.step, steps, state.metrics))

@@ -4,8 +4,9 @@ import json
 import math
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from groupmesh import credentials, hardware
@@ -27,6 +28,9 @@ KEEP_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
 }
+_ON_LOOPBACK = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if os.uname().sysname == "Linux" else "lo0"
+)
 
 
 @contextmanager
@@ -43,13 +47,25 @@ def _names(role: str, count: int) -> list[str]:
 class Mesh:
     """With `queues`, workers also serve a coordinator. Without, they only answer calls."""
 
-    def __init__(self, scratch: Path, logs: Path, *, queues: bool, token: str = "") -> None:
+    def __init__(
+        self,
+        scratch: Path,
+        logs: Path,
+        *,
+        queues: bool,
+        token: str = "",
+        addresses: Mapping[str, str] | None = None,
+        metrics: bool = False,
+    ) -> None:
+        """Roles without `addresses` take any port. With `metrics`, every server has /metrics."""
         self._scratch = scratch
         self._ports = Ports()
         self.supervisor = Supervisor(logs, scratch)
         # Other users of this machine can reach loopback too.
         self.token = token or credentials.new_token()
-        self.address = {role: self._ports.reserve() for role in _ROLES}
+        self.address = {role: self._ports.reserve() for role in _ROLES} | {**(addresses or {})}
+        self.metrics_address = {"gateway": self.address["http"]}
+        self._all_metrics = metrics
         self._queues = [f"--coordinator={self.address['coordinator']}"] if queues else []
         self.has_queues = queues
         self.base_url = f"http://{self.address['http']}/v1"
@@ -136,17 +152,8 @@ class Mesh:
         if names:
             timeout = f"--check-timeout={max(config.recovery.deadline / 6, 2)}"
             engines = ["--engines", *(self.address[name] for name in names)]
-            self.supervisor.start(
-                "gateway",
-                self._service(
-                    "gateway",
-                    "gateway",
-                    timeout,
-                    f"--http={self.address['http']}",
-                    *self._queues,
-                    *engines,
-                ),
-            )
+            command = self._service("gateway", "gateway", timeout, *self._queues, *engines)
+            self.supervisor.start("gateway", command)
 
     def start_coordinator(self, redis_data: Path, *arguments: str) -> None:
         command, url = configure_redis(self.address["redis"], redis_data, self._scratch)
@@ -160,34 +167,29 @@ class Mesh:
         if gpus := hardware.gpu_ids()[::-1]:
             own = gpus[node * processes :][:processes] or gpus
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(own)
-        self._start_host(_names("trainer", nodes)[node], "agent_loop", "reward", environment)
+        self._trainers.append(name := _names("trainer", nodes)[node])
+        self.supervisor.start(name, self._host("agent_loop", "reward"), environment | _ON_LOOPBACK)
 
     def start_team(self, team: str, environment: dict[str, str]) -> None:
-        """Workers and a trainer host that take whatever runs the team submits."""
+        """Workers and a trainer host that take whatever runs the team submits. They run its code,
+        so no death of theirs may end the mesh for the other teams."""
+        start = partial(self.supervisor.start, essential=False)
         for role in ("agent_loop", "reward"):
             self.address[name := f"{team}.{role}"] = self._ports.reserve()
             arguments = f"--team={team}", f"--gateway={self.address['gateway']}", *self._queues
-            self.supervisor.start(name, self._service(role, name, *arguments), environment)
+            start(name, self._service(role, name, *arguments), environment)
         # Several teams may train while the engine samples.
-        threads = {
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(hardware.cores() // 2, 1)))
-        }
-        self._start_host(
-            f"{team}.trainer",
-            f"{team}.agent_loop",
-            f"{team}.reward",
-            environment | threads,
-            f"--team={team}",
-        )
+        threads = os.environ.get("OMP_NUM_THREADS", str(max(hardware.cores() // 2, 1)))
+        command = self._host(f"{team}.agent_loop", f"{team}.reward", f"--team={team}")
+        self._trainers.append(name := f"{team}.trainer")
+        start(name, command, environment | _ON_LOOPBACK | {"OMP_NUM_THREADS": threads})
 
     def stop_trainers(self) -> None:
         """They save first, and then torchrun and the host each need a moment to end."""
         self.supervisor.stop(self._trainers, SAVE_SECONDS + 5)
 
-    def _start_host(
-        self, name: str, agent_loop: str, reward: str, environment: dict[str, str], *arguments: str
-    ) -> None:
-        command = python_module(
+    def _host(self, agent_loop: str, reward: str, *arguments: str) -> list[str]:
+        return python_module(
             "groupmesh_trainer",
             *self._queues,
             f"--gateway={self.address['gateway']}",
@@ -195,13 +197,6 @@ class Mesh:
             f"--reward={self.address[reward]}",
             f"--scratch={self._scratch}",
             *arguments,
-        )
-        loopback = "lo" if os.uname().sysname == "Linux" else "lo0"
-        self._trainers.append(name)
-        self.supervisor.start(
-            name,
-            command,
-            environment | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback},
         )
 
     def _torch_environment(self, config: Config, processes: int) -> dict[str, str]:
@@ -214,8 +209,12 @@ class Mesh:
         return {name: os.environ.get(name, value) for name, value in defaults.items()}
 
     def _service(self, role: str, name: str, *arguments: str) -> list[str]:
-        listen = f"--listen={self.address[name]}"
-        return python_module(f"groupmesh_services.{role}", listen, *arguments)
+        if self._all_metrics and name not in self.metrics_address:
+            self.metrics_address[name] = self._ports.reserve()
+        places = [f"--listen={self.address[name]}"]
+        if http := self.metrics_address.get(name):
+            places.append(f"--http={http}")
+        return python_module(f"groupmesh_services.{role}", *places, *arguments)
 
     def _worker_arguments(self, role: str, config: RewardSettings) -> list[str]:
         deadline = getattr(config, "recovery", Recovery()).deadline

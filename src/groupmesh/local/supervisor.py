@@ -39,6 +39,7 @@ class _Child:
     environment: dict[str, str]
     log: Path | None
     beats: Path
+    essential: bool
     process: subprocess.Popen[bytes] = field(init=False)
     silence: heartbeat.Silence = field(init=False)
     log_start: int = 0
@@ -79,11 +80,13 @@ class Supervisor:
         environment: Mapping[str, str] | None = None,
         *,
         on_terminal: bool = False,
+        essential: bool = True,
     ) -> None:
+        """One that is not essential starts again however often it dies, and ends no other."""
         self._logs.mkdir(exist_ok=True)
         whole = {**_ENVIRONMENT, **os.environ, **(environment or {})}
         path = None if on_terminal else self._logs / f"{name}.log"
-        child = _Child(command, whole, path, self._scratch / f"{name}.beat")
+        child = _Child(command, whole, path, self._scratch / f"{name}.beat", essential)
         child.start()
         self._children[name] = child
 
@@ -150,14 +153,12 @@ class Supervisor:
                 f"the disk of {self._logs.parent} is full, and the {name} service died"
             )
         child.deaths = 1 if now - child.started > _SETTLED_SECONDS else child.deaths + 1
-        if (
-            isinstance(death, UserError)
-            or not self.recovery
-            or child.deaths > self.recovery.restarts
-        ):
+        recovery = self.recovery or Recovery()
+        is_spent = not self.recovery or child.deaths > recovery.restarts
+        if child.essential and (is_spent or isinstance(death, UserError)):
             raise death
         kill_group(child.process.pid)
-        child.restart_at = now + min(0.25 * 2 ** (child.deaths - 1), self.recovery.deadline / 4)
+        child.restart_at = now + min(0.25 * 2 ** min(child.deaths - 1, 30), recovery.deadline / 4)
         log.warning("the %s service %s, and will start again. See %s", name, _how(child), child.log)
 
     def _death(self, name: str) -> GroupmeshError:

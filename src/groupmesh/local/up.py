@@ -1,6 +1,7 @@
 """`groupmesh up`: the shared services, and each team's workers, on this machine."""
 
 import asyncio
+import json
 import logging
 import os
 import sys
@@ -11,6 +12,7 @@ from typing import Any
 import grpc
 
 from groupmesh import credentials, rpc
+from groupmesh.config import Config
 from groupmesh.config.loading import engine_config
 from groupmesh.demo import MODEL
 from groupmesh.errors import UserError
@@ -29,53 +31,71 @@ def up(
     settings: Sequence[str],
     teams: Sequence[str],
     port: int,
+    http_port: int,
     emit: Callable[[Any], None],
 ) -> None:
     """Until it is interrupted. The folder keeps teams, tokens and runs for the next time."""
     config = engine_config([f"model={MODEL}", *settings])
-    if port and is_listening(f"127.0.0.1:{port}"):
-        raise UserError(f"--port: {port} is in use")
+    if port and port == http_port:
+        raise UserError(f"--http-port: {port} is the coordinator's")
+    addresses = _fixed("coordinator", "--port", port) | _fixed("http", "--http-port", http_port)
     locate_model(config.model, config.model_revision)
-    tokens, storage = folder / "tokens", folder / "storage"
+    tokens = folder / "tokens"
+    teams = teams or sorted(path.stem for path in tokens.glob("*.worker")) or ["default"]
     with RunDirectory(folder).locked(), scratch_folder() as scratch:
         tokens.mkdir(mode=0o700, exist_ok=True)
         if not (tokens / "admin").exists():
             _write_secret(tokens / "admin", credentials.new_token())
+        admin = (tokens / "admin").read_text().strip()
         with Mesh(
-            scratch, folder / "logs", queues=True, token=(tokens / "admin").read_text().strip()
+            scratch, folder / "logs", queues=True, token=admin, addresses=addresses, metrics=True
         ) as mesh:
-            if port:
-                mesh.address["coordinator"] = f"127.0.0.1:{port}"
-            mesh.start_coordinator(
-                folder / "redis", f"--storage={storage}", f"--models={config.model}"
-            )
-            mesh.start_engines(config, f"--storage={storage}")
-            for team in dict.fromkeys(teams):
-                mesh.supervisor.watch(_enrol(mesh.address["coordinator"], team, tokens))
-                mesh.start_team(
-                    team, {credentials.TOKEN: (tokens / f"{team}.worker").read_text().strip()}
-                )
-            mesh.wait_for("gateway", *mesh.engines)
-            mesh.supervisor.recovery = config.recovery
+            _start(mesh, config, folder, teams)
+            address = mesh.address["coordinator"]
             emit(
                 {
-                    "address": mesh.address["coordinator"],
+                    "address": address,
                     "gateway": mesh.address["gateway"],
                     "base_url": mesh.base_url,
                     "tokens": tokens,
+                    "teams": {
+                        team: {r: mesh.address[f"{team}.{r}"] for r in ("agent_loop", "reward")}
+                        for team in teams
+                    },
                 }
             )
             sys.stdout.flush()
-            log.info(
-                "export GROUPMESH_ADDRESS=%s GROUPMESH_TOKEN_FILE=%s",
-                mesh.address["coordinator"],
-                tokens / f"{teams[0]}.member",
-            )
+            first = tokens / f"{teams[0]}.member"
+            log.info("export GROUPMESH_ADDRESS=%s GROUPMESH_TOKEN_FILE=%s", address, first)
             try:
                 mesh.supervisor.watch(asyncio.Event().wait())
             except KeyboardInterrupt:
                 mesh.stop_trainers()
                 raise
+
+
+def _fixed(role: str, flag: str, port: int) -> dict[str, str]:
+    if port and is_listening(f"127.0.0.1:{port}"):
+        raise UserError(f"{flag}: {port} is in use")
+    return {role: f"127.0.0.1:{port}"} if port else {}
+
+
+def _start(mesh: Mesh, config: Config, folder: Path, teams: Sequence[str]) -> None:
+    tokens, storage = folder / "tokens", f"--storage={folder / 'storage'}"
+    coordinator = mesh.address["coordinator"]
+    mesh.start_coordinator(folder / "redis", storage, f"--models={config.model}")
+    mesh.start_engines(config, storage, f"--coordinator={coordinator}")
+    for team in dict.fromkeys(teams):
+        mesh.supervisor.watch(_enrol(coordinator, team, tokens))
+        worker = (tokens / f"{team}.worker").read_text().strip()
+        mesh.start_team(team, {credentials.TOKEN: worker})
+    targets = [
+        {"targets": [address], "labels": {"instance": name}}
+        for name, address in mesh.metrics_address.items()
+    ]
+    (folder / "prometheus.json").write_text(json.dumps(targets, indent=1) + "\n")
+    mesh.wait_for("gateway", *mesh.engines)
+    mesh.supervisor.recovery = config.recovery
 
 
 async def _enrol(coordinator: str, team: str, tokens: Path) -> None:

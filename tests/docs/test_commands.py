@@ -143,6 +143,15 @@ def test_plan_execute(reader, tmp_path):
 
 
 @pytest.mark.long
+def test_images(reader, tiny_vision, tmp_path):
+    unwanted = shutil.ignore_patterns("runs")
+    shutil.copytree(ROOT / "examples/vision", tmp_path / "examples/vision", ignore=unwanted)
+    reader.model = tiny_vision("idefics3")
+    reader.follow("vision.md")
+    assert json.loads(reader.printed["train"])["episodes_failed"] == 0
+
+
+@pytest.mark.long
 def test_a_mesh_for_teams(reader, tmp_path):
     write_starter(tmp_path)
     reader.follow("teams.md")

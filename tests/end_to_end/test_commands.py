@@ -1,7 +1,8 @@
 import json
 import os
+import tomllib
 
-from tests.support.builders import write_lines
+from tests.support.builders import ROOT, write_lines
 from tests.support.commands import groupmesh
 
 
@@ -42,3 +43,8 @@ def test_the_demo_prints_before_and_after(tiny, tmp_path):
     output = groupmesh("demo", *overrides, cwd=tmp_path).stdout
     assert "Before (step 0): held-out accuracy" in output and "After (step 2)" in output
     assert output.count("What is") == 2 and (tmp_path / "runs/demo/ledger.jsonl").exists()
+
+
+def test_the_version_is_the_packages():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert groupmesh("--version").stdout == f"{project['version']}\n"

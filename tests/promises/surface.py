@@ -18,7 +18,7 @@ from pydantic import BaseModel
 
 import groupmesh.v1
 from groupmesh import cli
-from groupmesh.cli.shared import Service
+from groupmesh.cli.serving import Service
 from groupmesh.config import Config, algorithm, rewards, tools
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.episodes import EpisodeWriter, step_file

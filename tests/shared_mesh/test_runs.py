@@ -79,10 +79,11 @@ def test_a_hung_reward_holds_up_no_other_team_and_quotas_and_request_ids_hold(
     *_, other = mesh.client("blue").watch(mesh.client("blue").submit(fine.config).name)
     assert other.state == runs_pb2.RUN_STATE_SUCCEEDED and red.get(stuck.name).step == 0
     assert red.cancel(stuck.name).state == runs_pb2.RUN_STATE_CANCELLED
-    mesh.command("admin", "teams", "set", "red", "--max-bytes=10")
+    changed = mesh.command("admin", "teams", "set", "red", "--max-bytes=10").stdout
+    assert json.loads(changed)["max_runs"] == 1
     with pytest.raises(UserError, match="may store 10 bytes"):
         red.submit(fine.config)
-    mesh.command("admin", "teams", "set", "red")
+    mesh.command("admin", "teams", "set", "red", "--max-runs=0", "--max-bytes=0")
     assert len(mesh.command("red.member", "runs", "list").stdout.splitlines()) == 2
 
 

@@ -8,10 +8,11 @@ import logging
 import os
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
-from groupmesh.cli import local, looking, shared, starting
+from groupmesh.cli import local, looking, runs, serving, starting, teams
 from groupmesh.errors import GroupmeshError
 from groupmesh.garbage import collect_rarely
 from groupmesh.terminal import printable
@@ -23,8 +24,25 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for commands in (starting, local, looking, shared):
+for commands in (starting, local, looking, serving, runs, teams):
     app.add_typer(commands.app)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("groupmesh"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 class _Terminal(logging.Handler):

@@ -1,0 +1,49 @@
+"""The commands that start a shared mesh, or one of its services."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from groupmesh.cli.options import print_json
+from groupmesh.tether import python_module
+
+app = typer.Typer()
+Service = Literal["coordinator", "gateway", "engine", "agent-loop", "reward", "trainer"]
+
+
+@app.command()
+def up(
+    settings: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="model, dtype and engine.*")
+    ] = None,
+    folder: Annotated[Path, typer.Option(help="For its runs, tokens and logs.")] = Path("mesh"),
+    team: Annotated[
+        list[str] | None,
+        typer.Option(help="Once for each team. Default: the folder's, or `default`."),
+    ] = None,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The coordinator's. 0 takes any.")
+    ] = 7470,
+    http_port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The OpenAI endpoint's. 0 takes any.")
+    ] = 0,
+) -> None:
+    """Start a mesh on loopback, with workers for each team and no run."""
+    from groupmesh.local.up import up
+
+    up(folder.absolute(), settings or [], team or [], port, http_port, print_json)
+
+
+@app.command(
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+    add_help_option=False,
+)
+def serve(role: Service, context: typer.Context) -> None:
+    """Run one service. `groupmesh serve ROLE --help` lists its options."""
+    module = (
+        "groupmesh_trainer" if role == "trainer" else f"groupmesh_services.{role.replace('-', '_')}"
+    )
+    command = python_module(module, *context.args)
+    os.execv(command[0], command)

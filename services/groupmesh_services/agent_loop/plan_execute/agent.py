@@ -37,7 +37,7 @@ class PlanExecute(AgentLoop):
             task.emit(
                 task_ended=(ended := pb.TaskEnded(outcome=pb.TASK_OUTCOME_ERROR, reason=reason))
             )
-            await review(task, ended, ask_model=False)
+            await review(task, ended, ask_model=isinstance(error, Exception))
             raise
         task.emit(task_ended=ended)
         await review(task, ended, ask_model=True)

@@ -55,8 +55,8 @@ class Task:
         return render_history(self.text, self.log, budget, count, tool)
 
     async def ask(self, question: Ask, *, beyond_budget: bool = False) -> str:
-        if self.prompt_tokens + self.sampled_tokens >= self.settings.tokens and not beyond_budget:
-            raise Over(pb.TASK_OUTCOME_OUT_OF_BUDGET, "no tokens left")
+        if not beyond_budget:
+            self._check_budgets()
         system, *shown, last = question.messages
         if chat := self.kit.chat:  # It quotes tools.
             last = last | {"content": chat.defused(last["content"])}
@@ -70,3 +70,10 @@ class Task:
         self.prompt_tokens += reply.prompt_tokens
         self.sampled_tokens += reply.sampled_tokens
         return reply.text
+
+    def _check_budgets(self) -> None:
+        if self.prompt_tokens + self.sampled_tokens >= self.settings.tokens:
+            raise Over(pb.TASK_OUTCOME_OUT_OF_BUDGET, "no tokens left")
+        # The last turn is the review's.
+        if self.episode._trajectory.turns >= self.kit.config.rollout.max_turns - 1:
+            raise Over(pb.TASK_OUTCOME_OUT_OF_BUDGET, "no turns left")

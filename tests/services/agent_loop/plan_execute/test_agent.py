@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from grpc.aio import AioRpcError
 
 from groupmesh.v1.types_pb2 import Group
 from groupmesh_trainer.episodes import to_episodes
@@ -159,6 +160,23 @@ async def test_each_budget_ends_the_task(solve, settings, text, reason):
         f"no {reason} left",
         "Reviewed.",
     )
+
+
+@pytest.mark.parametrize("turns", [1, 2, 5])
+async def test_the_last_turn_is_kept_for_the_review(solve, turns):
+    planner = Planner(plan=[plan(step("a", "bad"))], reflect=[say("replan")])
+    line = await solve(planner, rollout__max_turns=turns)
+    assert (line["reason"], line["evaluation"]) == ("no turns left", "Reviewed.")
+    assert line["model_calls"] == turns
+
+
+async def test_a_task_that_ends_in_an_error_is_reviewed_too(solve):
+    async with scripted_chat_server(Planner(plan=[401])) as server:
+        with pytest.raises(AioRpcError, match="401"):
+            await solve([], engine__kind="openai", engine__urls=server.url)
+    assert [(line["outcome"], line["evaluation"]) for line in solve.lines()] == [
+        ("error", "Reviewed.")
+    ]
 
 
 async def test_the_history_rule_can_be_narrowed_to_one_kind_of_error(solve):

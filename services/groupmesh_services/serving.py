@@ -6,7 +6,7 @@ import ipaddress
 import logging
 import signal
 import sys
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -94,6 +94,7 @@ async def serve(
     app: web.Application,
     servicers: Sequence[object],
     *background: Coroutine[Any, Any, None],
+    on_port: Callable[[int], None] = lambda _: None,
 ) -> None:
     """Serves until SIGTERM or SIGINT, or until a background job fails."""
     is_open = not credentials.own_token()
@@ -111,6 +112,7 @@ async def serve(
         server, port = await start_server(
             arguments.listen, *servicers, guard=None if is_open else guard
         )
+        on_port(port)
         log.info("listening on %s:%d", arguments.listen.rpartition(":")[0], port)
         jobs = [asyncio.create_task(job) for job in (stop.wait(), _beat(), *background)]
         done, running = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)

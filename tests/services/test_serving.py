@@ -10,8 +10,12 @@ from grpc.aio import AioRpcError
 
 from groupmesh import credentials, rpc
 from groupmesh.errors import UserError
+from groupmesh.local.ports import is_listening
 from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer, GenerationServiceStub
+from groupmesh_services import serving
+from groupmesh_services.access import Guard
+from groupmesh_services.http_routes import application
 from groupmesh_services.serving import start_server
 from groupmesh_services.statuses import as_status
 from tests.support.commands import groupmesh
@@ -25,6 +29,18 @@ def test_serving_beyond_loopback_needs_a_token():
     for option in ("--listen", "--http"):
         refused = groupmesh("serve", "gateway", f"{option}=0.0.0.0:0", code=2, env=environment)
         assert "anyone could use 0.0.0.0:0" in refused.stderr
+
+
+async def test_a_service_learns_the_port_that_it_was_left_to_choose():
+    port = asyncio.get_running_loop().create_future()
+
+    async def until_reached():
+        assert is_listening(f"127.0.0.1:{await port}")
+
+    arguments, guard = serving.argument_parser("").parse_args([]), Guard("", None)
+    await serving.serve(
+        arguments, guard, application(guard), [], until_reached(), on_port=port.set_result
+    )
 
 
 async def test_tls_with_client_certificates(serve, tmp_path, monkeypatch):

@@ -56,10 +56,11 @@ async def endpoint(folder, model_folder, model, **dotted):
     gateways = [gateway_at(address, http, f"127.0.0.1:{engine_port}")]
     await gateways[0].__aenter__()
     channel, episodes = rpc.connect(address), []
-    lobby = Lobby(EndpointServiceStub(channel), 0)
-    worker, lobby.port = await start_server("127.0.0.1:0", lobby)
+    lobby = Lobby(EndpointServiceStub(channel))
+    worker, port = await start_server("127.0.0.1:0", lobby)
+    lobby.listens_on(port)
     runner = await Runner.start(config, GenerationServiceStub(channel), lobby)
-    stub = EpisodeServiceStub(rpc.connect(f"127.0.0.1:{lobby.port}"))
+    stub = EpisodeServiceStub(rpc.connect(f"127.0.0.1:{port}"))
 
     def begin():
         sampling = Sampling(temperature=1, top_p=1, max_tokens=config.rollout.response_length)
@@ -83,7 +84,7 @@ async def endpoint(folder, model_folder, model, **dotted):
             ),
             restart_gateway=restart_gateway,
             base_url=f"http://{http}/v1",
-            worker=f"127.0.0.1:{lobby.port}",
+            worker=f"127.0.0.1:{port}",
             model=model,
             gateway=GenerationServiceStub(channel),
         )

@@ -33,7 +33,7 @@ async def main() -> None:
     # One replica for all calls, so that it sees a group's samples together.
     channel = rpc.connect(arguments.gateway, spread=False)
     gateway = GenerationServiceStub(channel)
-    lobby = Lobby(EndpointServiceStub(channel), int(arguments.listen.rpartition(":")[2]))
+    lobby = Lobby(EndpointServiceStub(channel))
     runners = RunCache(
         lambda config: Runner.start(Config.model_validate_json(config), gateway, lobby),
         arguments.config,
@@ -46,8 +46,9 @@ async def main() -> None:
         rollouts = Rollouts(runners)
         jobs = queue_jobs(arguments, STAGE_SAMPLE, rollouts.fill)
         guard = worker_guard(arguments)
+        app, servicers = application(guard), [rollouts, lobby]
         await serve(
-            arguments, guard, application(guard), [rollouts, lobby], runners.keep_tidy(), *jobs
+            arguments, guard, app, servicers, runners.keep_tidy(), *jobs, on_port=lobby.listens_on
         )
     finally:
         await asyncio.gather(*(runner.close() for runner in runners.built()))

@@ -25,12 +25,15 @@ _REMEMBERED_KEYS = 65536
 
 
 class Lobby(EpisodeServiceServicer, ChatServiceServicer):
-    def __init__(self, gateway: EndpointServiceStub, port: int) -> None:
-        self._gateway, self.port = gateway, port
+    def __init__(self, gateway: EndpointServiceStub) -> None:
+        self._gateway, self._port = gateway, 0
         self._registration: pb.RegisterWorkerResponse | None = None
         self._sessions: dict[str, Session] = {}
         self._unclaimed: asyncio.Queue[tuple[Session, asyncio.Event]] = asyncio.Queue()
         self._finished: OrderedDict[str, None] = OrderedDict()
+
+    def listens_on(self, port: int) -> None:
+        self._port = port
 
     @property
     def base_url(self) -> str:
@@ -41,7 +44,7 @@ class Lobby(EpisodeServiceServicer, ChatServiceServicer):
     async def open(self, episode: Episode) -> AsyncIterator[Session]:
         if self._registration is None:
             self._registration = await rpc.call(
-                self._gateway.RegisterWorker, pb.RegisterWorkerRequest(port=self.port)
+                self._gateway.RegisterWorker, pb.RegisterWorkerRequest(port=self._port)
             )
         session = Session(episode, self._registration.key_prefix + secrets.token_hex(16))
         self._sessions[session.key] = session

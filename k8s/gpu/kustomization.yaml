@@ -17,12 +17,8 @@ patches:
                 resources:
                   requests: {cpu: "8", memory: 64Gi}
                   limits: {memory: 64Gi, nvidia.com/gpu: 1}
-  # vLLM sizes itself for the longest sequence and the largest adapter that teams may use.
   - target: {kind: Deployment, name: engine}
     patch: |
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: engine.kind=vllm}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: engine.max_requests=256}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: engine.share_gpu=false}
-      - op: add
-        path: /spec/template/spec/containers/0/args/-
-        value: engine.arguments=[--max-model-len=8192, --max-lora-rank=64, --max-loras=16, --max-cpu-loras=64]

@@ -19,7 +19,7 @@ from groupmesh import rpc
 from groupmesh.config import Config, load_config
 from groupmesh.data.archive import archive_media
 from groupmesh.errors import GroupmeshError, UserError
-from groupmesh.runs.transfer import copy_run
+from groupmesh.runs.transfer import UPLOAD_NAME, UPLOAD_NAMES, copy_run
 from groupmesh.v1 import runs_pb2 as pb
 from groupmesh.v1.runs_pb2_grpc import RunServiceStub
 from groupmesh.v1.teams_pb2 import GetUsageRequest, IdentifyRequest, Usage
@@ -152,11 +152,10 @@ class Client:
                 return name  # Built in.
             if not file.is_file():
                 raise UserError(f"{file}: no such file")
+            if not UPLOAD_NAME.fullmatch(file.name):
+                raise UserError(f"{file}: a mesh takes {UPLOAD_NAMES}")
             if file.parent not in folders:
-                beside = (
-                    path for kind in ("py", "yaml", "yml") for path in file.parent.glob(f"*.{kind}")
-                )
-                folders[file.parent] = self._upload(sorted(beside))
+                folders[file.parent] = self._upload(_code_files(file.parent))
             return folders[file.parent] + name.removeprefix(str(file.parent))
 
         for entry in (*spec["reward"], *spec["tools"]):
@@ -206,6 +205,12 @@ class Client:
         if error.code() == grpc.StatusCode.UNAUTHENTICATED:
             return UserError(f"{error.details()}. Set GROUPMESH_TOKEN or GROUPMESH_TOKEN_FILE")
         return UserError(error.details())
+
+
+def _code_files(folder: Path) -> list[Path]:
+    """Without such as `.pre-commit-config.yaml`, or an editor's link to nowhere."""
+    found = (path for kind in ("py", "yaml", "yml") for path in folder.glob(f"*.{kind}"))
+    return sorted(path for path in found if UPLOAD_NAME.fullmatch(path.name) and path.is_file())
 
 
 def _data_files(key: str, source: Any) -> list[Path]:

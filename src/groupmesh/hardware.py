@@ -49,6 +49,13 @@ def gpus_are_crowded(config: Config) -> bool:
     return 0 < len(gpu_ids()) < config.engine.replicas + ranks
 
 
+def team_gpus(settings: Engine, index: int) -> list[str]:
+    """Those that engines leave free, or else all. Each team starts on another while they last."""
+    taken = 0 if settings.urls else settings.replicas
+    gpus = (gpu_ids()[taken:] or gpu_ids())[::-1]
+    return [gpus[(index + n) % len(gpus)] for n in range(len(gpus))]
+
+
 def vllm_meets_ranks(config: Config) -> bool:
     own_vllm = engine_kind(config.engine) == "vllm" and not config.engine.urls
     return own_vllm and gpus_are_crowded(config)

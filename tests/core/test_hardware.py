@@ -1,5 +1,7 @@
 import itertools
 
+import pytest
+
 from groupmesh import hardware
 from tests.support.builders import make_config
 
@@ -19,3 +21,19 @@ def test_ranks_that_see_only_their_own_gpus_agree_on_whether_engines_sleep(monke
         assert hardware.shares_gpu(config) == crowded
         seeing(processes)
         assert hardware.shares_gpu(config) == crowded
+
+
+@pytest.mark.parametrize(
+    ("gpus", "engine", "expected"),
+    [
+        (0, {}, ["", "", ""]),
+        (1, {}, ["0", "0", "0"]),
+        (2, {}, ["1", "1", "1"]),
+        (4, {"replicas": 2}, ["32", "23", "32"]),
+        (2, {"kind": "vllm", "urls": "http://127.0.0.1:1"}, ["10", "01", "10"]),
+    ],
+)
+def test_teams_keep_off_the_engines_gpus_and_each_others(monkeypatch, gpus, engine, expected):
+    monkeypatch.setattr(hardware, "gpu_ids", lambda: list(map(str, range(gpus))))
+    settings = make_config(engine=engine).engine
+    assert ["".join(hardware.team_gpus(settings, index)) for index in range(3)] == expected

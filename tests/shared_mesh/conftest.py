@@ -92,6 +92,10 @@ def started(folder, model, *flags):
 def trained(mesh, tmp_path_factory):
     """Both teams have trained a run called `main`, at the same time."""
     project = Project(tmp_path_factory.mktemp("project"), mesh.model, trainer__steps=12)
+    # Files that a mesh would not take lie beside the reward.
+    (project.folder / ".pre-commit-config.yaml").touch()
+    (project.folder / "{{template}}.py").touch()
+    (project.folder / "moved.py").symlink_to("nowhere")
     assert (
         mesh.command("red.member", "runs", "submit", project.config, "--name=main").stdout
         == "teams/red/runs/main\n"

@@ -158,3 +158,11 @@ def test_a_member_downloads_a_run_with_its_last_weights(mesh, trained, tmp_path)
     assert read_lines(copy / "ledger.jsonl") == read_lines(original / "ledger.jsonl")
     assert latest_checkpoint(copy / "checkpoints").policy.digest == trained["red"].policy.digest
     assert len(read_step(copy / "episodes", 12)) == 32
+
+
+def test_a_revision_of_the_model_is_refused_and_weights_are_probed(mesh, trained, tmp_path):
+    with pytest.raises(UserError, match="model_revision: "):
+        mesh.client("red").submit(Project(tmp_path, mesh.model).config, ["model_revision=v2"])
+    assert (
+        "step 11 of teams/red/runs/main: the probe" in (mesh.folder / "logs/engine.log").read_text()
+    )

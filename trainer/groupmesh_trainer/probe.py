@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from groupmesh.config import Config
+from groupmesh.runs.policies import PROBE_TOLERANCE
 from groupmesh.v1.types_pb2 import Probe
 from groupmesh.vision.patches import Token
 from groupmesh_trainer.episodes import Branch, Episode
@@ -12,7 +13,6 @@ from groupmesh_trainer.policy import Policy
 
 _PLACES = 8
 _TOKENS = 96
-_TOLERANCE = {torch.float32: 0.005, torch.float16: 0.05, torch.bfloat16: 0.15}
 
 
 @torch.no_grad()
@@ -26,12 +26,12 @@ def make_probe(policy: Policy, episodes: Sequence[Episode], config: Config) -> P
     likeliest = policy.likeliest(Branch(prompt, tokens, tuple(range(len(tokens)))))
     places = likeliest.argsort()[:_PLACES].tolist()
     # A server that somebody else started may round more coarsely than we do.
-    is_unknown = config.engine.urls and config.dtype == "auto"
+    dtype = config.dtype if config.engine.urls else str(policy.dtype).removeprefix("torch.")
     return Probe(
         token_ids=prompt + tokens,
         lengths=[len(prompt) + place for place in places],
         logprobs=likeliest[places].tolist(),
-        tolerance=_TOLERANCE[torch.bfloat16 if is_unknown else policy.dtype],
+        tolerance=PROBE_TOLERANCE[dtype],
     )
 
 

@@ -29,10 +29,10 @@ from groupmesh.runs.checkpoints import versions
 from groupmesh.runs.directory import RunDescription, RunDirectory
 from groupmesh.runs.resume import conflicts, refusal
 from groupmesh.runs.storage import read_manifest, write_manifest
+from groupmesh.runs.transfer import UPLOAD_NAME, UPLOAD_NAMES
 from groupmesh_services.statuses import Refusal, require
 
 _FOLDER = re.compile(r"[a-z0-9][a-z0-9-]{0,62}")
-_FILE = re.compile(r"[^/\\\x00-\x1f.{}][^/\\\x00-\x1f{}]{0,80}")
 _NOTE = "submitted.json"
 _KEPT_UPLOAD_SECONDS = 3600
 
@@ -57,9 +57,7 @@ class Storage:
 
     def upload(self, team: str, folder: str, name: str) -> Path:
         require(_FOLDER.fullmatch(folder), "folder must be lower-case letters, digits and -")
-        require(
-            _FILE.fullmatch(name), f"{name!r:.100} is not a plain file name of up to 80 characters"
-        )
+        require(UPLOAD_NAME.fullmatch(name), f"{name!r:.100}: a mesh takes {UPLOAD_NAMES}")
         return self.of(f"{team}/files/{folder}/{name}")
 
     def install(self, run: str, config_json: str, request_id: str) -> RunDirectory:
@@ -150,13 +148,17 @@ class Storage:
         config = validate(Config, given | {"output_dir": str(directory.root)}, "the config", files)
         if config.engine.model_copy(update={"probe": None}) != Engine():
             raise UserError("engine: a mesh's engines are its operator's to set, `probe` aside")
+        if config.model_revision:
+            raise UserError("model_revision: a mesh serves the one that its operator has chosen")
         if config.vision.family and ".py:" in config.vision.family:
             raise UserError("vision.family: on a mesh, name the module that its engines were given")
         if config.trainer.lora is None:
             raise UserError(
                 "trainer.lora: shared engines take only adapters. Use `groupmesh train`"
             )
-        config.engine = config.engine.model_copy(update={"share_gpu": False})
+        # The trainer cannot tell what kind the engines are.
+        probe = config.engine.probe is not False
+        config.engine = config.engine.model_copy(update={"share_gpu": False, "probe": probe})
         for key in ("train", "eval"):
             for source in getattr(config.data, key) or ():
                 is_ours = isinstance(source, str) and Path(source).parent.parent == files

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from groupmesh.config import Config
-from groupmesh.config.loading import engine_config
+from groupmesh.config.shared_engine import engine_config
 from groupmesh.credentials import own_token
 from groupmesh.engines import Engine
 from groupmesh.entry import run_service

@@ -35,8 +35,8 @@ def is_adapter(policy: PolicyVersion) -> bool:
 class Policies:
     """Adapters come and go beside running requests. Other changes wait for those to end."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, least_tolerance: float = 0) -> None:
+        self._engine, self._least_tolerance = engine, least_tolerance
         # What the adapters sit on: the base model, or a run's full weights. None if unknown.
         self._whole: PolicyVersion | None = PolicyVersion()
         self._adapters: OrderedDict[Key, PolicyVersion] = OrderedDict()
@@ -171,12 +171,13 @@ class Policies:
             found = await rpc.gather(map(likeliest, probe.lengths))
             gap = fmean(abs(a - b) for a, b in zip(found, probe.logprobs, strict=True))
             log.info("step %d of %s: the probe differs by %.5f", policy.step, policy.run, gap)
-            if not gap <= probe.tolerance:
+            tolerance = max(probe.tolerance, self._least_tolerance)
+            if not gap <= tolerance:
                 self.forget(policy)
                 raise Refusal(
                     grpc.StatusCode.DATA_LOSS,
                     f"the engine does not have the weights of step {policy.step}: its logprobs are "
-                    f"{gap:.3f} from the trainer's, and rounding explains {probe.tolerance:g}",
+                    f"{gap:.3f} from the trainer's, and rounding explains {tolerance:g}",
                 )
         self._verified.add(key_of(policy))
 

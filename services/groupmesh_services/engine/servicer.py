@@ -13,7 +13,7 @@ from groupmesh.config import Config
 from groupmesh.engines import Engine, WeightsLost
 from groupmesh.errors import GroupmeshError, describe
 from groupmesh.models.files import ModelLimits
-from groupmesh.runs.policies import policy_folder, weights_file
+from groupmesh.runs.policies import PROBE_TOLERANCE, policy_folder, weights_file
 from groupmesh.v1 import engines_pb2 as pb
 from groupmesh.v1.engines_pb2_grpc import EngineServiceServicer
 from groupmesh.v1.generation_pb2 import GenerateRequest
@@ -38,7 +38,8 @@ class EngineServicer(ManyServicer, EngineServiceServicer):
         self._storage = storage.resolve() if storage else None
         self._engine, self._config, self._vocabulary = engine, config, limits.vocabulary
         self._context = min(filter(None, (engine.context_length, limits.context, _DEFAULT_CONTEXT)))
-        self._policies = Policies(engine)
+        # A shared engine may round more coarsely than a team's trainer does.
+        self._policies = Policies(engine, PROBE_TOLERANCE[config.dtype] if storage else 0)
         self._requests = 0
 
     async def watch(self) -> None:

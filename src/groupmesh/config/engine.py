@@ -36,7 +36,8 @@ class Engine(Section):
     max_requests: Count = 64
     """Sequences that one engine samples at once."""
     probe: bool | None = None
-    """Check each version's weights against the trainer's logprobs. Unset: all but `builtin`."""
+    """Check each version's weights against the trainer's logprobs. Unset: on a shared mesh,
+    and with any kind but `builtin`."""
     share_gpu: bool | None = None
     """Engines sleep while the trainer works. Unset: if vLLM and the trainer start on one GPU."""
     cache_mb: Count = 2048

@@ -25,14 +25,6 @@ def load_config(path: Path, overrides: Sequence[str] = (), folder: Path | None =
     return config
 
 
-def engine_config(overrides: Sequence[str]) -> Config:
-    """For an engine that serves no one run, and so has no data or directory."""
-    settings: dict[str, Any] = {"output_dir": "unused", "data": {"train": "unused"}}
-    for override in overrides:
-        apply_override(settings, override)
-    return validate(Config, settings, "the engine's settings", Path.cwd())
-
-
 def read_settings(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     settings = parse_yaml(read_text(path), str(path))
     if not isinstance(settings, dict):

@@ -195,7 +195,8 @@ class Config(RewardSettings):
     model: ModelName
     """A causal language model: a hub name or a folder."""
     model_revision: Text | None = None
-    """A hub branch, tag or commit. A run keeps the commit that it started with."""
+    """A hub branch, tag or commit. A run keeps the commit that it started with. A shared mesh
+    takes none."""
     chat_template: Text | None = None
     """A Jinja template, a `.jinja` file, or `raw`. Unset: the model's own, or else `raw`."""
     output_dir: FilePath

@@ -170,9 +170,11 @@ class Mesh:
         self._trainers.append(name := _names("trainer", nodes)[node])
         self.supervisor.start(name, self._host("agent_loop", "reward"), environment | _ON_LOOPBACK)
 
-    def start_team(self, team: str, environment: dict[str, str]) -> None:
+    def start_team(self, team: str, environment: dict[str, str], gpus: list[str]) -> None:
         """Workers and a trainer host that take whatever runs the team submits. They run its code,
         so no death of theirs may end the mesh for the other teams."""
+        if gpus:
+            environment = environment | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
         start = partial(self.supervisor.start, essential=False)
         for role in ("agent_loop", "reward"):
             self.address[name := f"{team}.{role}"] = self._ports.reserve()

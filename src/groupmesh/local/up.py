@@ -11,15 +11,15 @@ from typing import Any
 
 import grpc
 
-from groupmesh import credentials, rpc
+from groupmesh import credentials, hardware, rpc
 from groupmesh.config import Config
-from groupmesh.config.loading import engine_config
+from groupmesh.config.shared_engine import engine_config
 from groupmesh.demo import MODEL
 from groupmesh.errors import UserError
 from groupmesh.local.mesh import Mesh, scratch_folder
 from groupmesh.local.ports import is_listening
 from groupmesh.models.files import locate_model
-from groupmesh.runs.directory import RunDirectory
+from groupmesh.runs.directory import exclusive
 from groupmesh.v1 import teams_pb2 as pb
 from groupmesh.v1.teams_pb2_grpc import TeamServiceStub
 
@@ -39,10 +39,10 @@ def up(
     if port and port == http_port:
         raise UserError(f"--http-port: {port} is the coordinator's")
     addresses = _fixed("coordinator", "--port", port) | _fixed("http", "--http-port", http_port)
-    locate_model(config.model, config.model_revision)
+    locate_model(config.model)
     tokens = folder / "tokens"
     teams = teams or sorted(path.stem for path in tokens.glob("*.worker")) or ["default"]
-    with RunDirectory(folder).locked(), scratch_folder() as scratch:
+    with exclusive(folder, "--folder", "mesh"), scratch_folder() as scratch:
         tokens.mkdir(mode=0o700, exist_ok=True)
         if not (tokens / "admin").exists():
             _write_secret(tokens / "admin", credentials.new_token())
@@ -85,10 +85,10 @@ def _start(mesh: Mesh, config: Config, folder: Path, teams: Sequence[str]) -> No
     coordinator = mesh.address["coordinator"]
     mesh.start_coordinator(folder / "redis", storage, f"--models={config.model}")
     mesh.start_engines(config, storage, f"--coordinator={coordinator}")
-    for team in dict.fromkeys(teams):
+    for index, team in enumerate(dict.fromkeys(teams)):
         mesh.supervisor.watch(_enrol(coordinator, team, tokens))
         worker = (tokens / f"{team}.worker").read_text().strip()
-        mesh.start_team(team, {credentials.TOKEN: worker})
+        mesh.start_team(team, {credentials.TOKEN: worker}, hardware.team_gpus(config.engine, index))
     targets = [
         {"targets": [address], "labels": {"instance": name}}
         for name, address in mesh.metrics_address.items()

@@ -57,18 +57,8 @@ class RunDirectory:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The kernel drops the lock with its process, so a crash leaves nothing to clean up."""
         is_new = not self.root.exists()
-        try:
-            self.root.mkdir(parents=True, exist_ok=True)
-            file = (self.root / ".lock").open("a")
-        except OSError as error:
-            raise UserError(f"output_dir: cannot write to {self.root}: {error.strerror}") from None
-        with file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(f"output_dir: another run is using {self.root}") from None
+        with exclusive(self.root, "output_dir", "run"):
             try:
                 yield
             except UserError:
@@ -76,3 +66,19 @@ class RunDirectory:
                 if is_new and not self.description.exists():
                     shutil.rmtree(self.root, ignore_errors=True)
                 raise
+
+
+@contextmanager
+def exclusive(folder: Path, key: str, user: str) -> Iterator[None]:
+    """The kernel drops the lock with its process, so a crash leaves nothing to clean up."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("a")
+    except OSError as error:
+        raise UserError(f"{key}: cannot write to {folder}: {error.strerror}") from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"{key}: another {user} is using {folder}") from None
+        yield

@@ -7,6 +7,9 @@ from google.protobuf import json_format
 from groupmesh.runs.storage import path_of, read_manifest, sha256, write_manifest
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA, PolicyVersion, WeightsKind
 
+# How far rounding can move a probe, for each `dtype`. Another machine's `auto` may be any.
+PROBE_TOLERANCE = {"float32": 0.005, "float16": 0.05, "bfloat16": 0.15, "auto": 0.15}
+
 
 def weights_file(folder: Path, kind: WeightsKind.ValueType) -> Path:
     name = "adapter_model" if kind == WEIGHTS_KIND_LORA else "model"

@@ -1,4 +1,4 @@
-"""Which of a run's files its team may read from a mesh, and how they are copied from there."""
+"""Which files a team may send to a mesh and read from it, and how a run is copied from there."""
 
 import os
 import re
@@ -12,6 +12,8 @@ from typing import BinaryIO
 
 from groupmesh.errors import GroupmeshError, UserError
 
+UPLOAD_NAME = re.compile(r"[^/\\\x00-\x1f.{}][^/\\\x00-\x1f{}]{0,80}")
+UPLOAD_NAMES = "plain file names of up to 80 characters, with no braces and no leading dot"
 READABLE = re.compile(
     r"run\.json|(metrics|ledger|eval|post_task_evaluations|checkpoints/lineage)\.jsonl"
     r"|dataset/(train|eval)\.jsonl|episodes/[0-9]{1,20}\.parquet|media/[0-9a-f]{64}"

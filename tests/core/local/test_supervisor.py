@@ -29,6 +29,6 @@ def test_a_teams_processes_never_do(tmp_path, monkeypatch, recovery, code):
     monkeypatch.setattr("groupmesh.local.mesh.python_module", lambda *_: dying(tmp_path, code))
     with Mesh(tmp_path, tmp_path, queues=True) as mesh:
         mesh.supervisor.recovery = recovery
-        mesh.start_team("careless", {})
+        mesh.start_team("careless", {}, [])
         mesh.supervisor.wait_until(lambda: starts(tmp_path) >= 9)
     assert all(log.read_text().count("no") >= 2 for log in tmp_path.glob("careless.*.log"))

@@ -4,11 +4,13 @@ import os
 import pytest
 
 from groupmesh import hardware
+from groupmesh.config.shared_engine import engine_config
 from groupmesh.errors import UserError
 from groupmesh.models.loading import pick_device, pick_dtype
 from groupmesh_services.engine import policies, vllm_process
 from groupmesh_services.engine.vllm_process import VllmProcess, serve_arguments
 from tests.support.builders import make_config
+from tests.support.models import make_model
 
 
 def test_vllm_gets_the_trainers_precision_and_room_for_its_adapter(tiny):
@@ -69,3 +71,17 @@ def test_it_evicts_no_adapter_that_counts_as_loaded(tiny):
     # vLLM refuses fewer on the host than in a batch.
     config = make_config(tiny(), trainer__lora={}, engine__arguments=["--max-loras=16"])
     assert "--max-cpu-loras" not in " ".join(serve_arguments(tiny(), config, False))
+
+
+def test_a_shared_engine_has_room_for_more_than_a_default_run(tmp_path):
+    def last_values(*settings):
+        config = engine_config([f"model={model}", "dtype=float32", *settings])
+        return dict(given.partition("=")[::2] for given in serve_arguments(model, config, False))
+
+    model = make_model(tmp_path, max_position_embeddings=32768)
+    flags = "--max-model-len", "--max-lora-rank", "--max-loras", "--max-cpu-loras"
+    assert list(map(last_values().get, flags)) == ["8192", "64", "16", "64"]
+    own = last_values("engine.arguments=[--max-model-len=9000, --max-loras=128]")
+    assert list(map(own.get, flags)) == ["9000", "64", "128", None]
+    with pytest.raises(UserError, match="model_revision: "):
+        last_values("model_revision=v2")

@@ -1,0 +1,32 @@
+"""The config of an engine that serves no one run, and so has no data or directory."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from groupmesh.config.loading import apply_override, validate
+from groupmesh.config.schema import Config
+from groupmesh.errors import UserError
+
+
+def engine_config(overrides: Sequence[str]) -> Config:
+    """vLLM sizes itself as it starts, so it is given room for what teams are likely to ask."""
+    settings: dict[str, Any] = {
+        "output_dir": "unused",
+        "data": {"train": "unused"},
+        "rollout": {"prompt_length": 4096, "response_length": 4096},
+        "trainer": {"lora": {"rank": 64}},
+    }
+    for override in overrides:
+        apply_override(settings, override)
+    config = validate(Config, settings, "the engine's settings", Path.cwd())
+    if config.model_revision:
+        raise UserError(
+            "model_revision: teams' trainers would not know of it. Download that revision, and "
+            "give its folder as `model`"
+        )
+    engine = config.engine
+    is_sized = any(given.replace("_", "-").startswith("--max-loras") for given in engine.arguments)
+    if engine.kind in ("auto", "vllm") and not engine.urls and not is_sized:
+        engine.arguments = ["--max-loras=16", "--max-cpu-loras=64", *engine.arguments]
+    return config

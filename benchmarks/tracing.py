@@ -10,8 +10,8 @@ from tests.support.commands import Project
 from tests.support.models import make_model
 
 STEPS = 60
-# 3% of the demo's quickest step on two cores.
-TARGET_MS = 80
+# 3% of an arithmetic step on two cores.
+TARGET_MS = 60
 
 
 def main() -> None:

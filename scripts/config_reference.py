@@ -15,6 +15,7 @@ from groupmesh.config import (
     schema,
     tools,
     trackers,
+    vision,
 )
 
 INTRODUCTION = """\
@@ -37,6 +38,7 @@ SECTIONS = {
     "`trainer.lora`": schema.Lora,
     "`eval`": schema.Eval,
     "`engine`": engine.Engine,
+    "`vision`": vision.Vision,
     "`recovery`": schema.Recovery,
     "An entry of `trackers`": trackers.Tracker,
     "An entry of `tools`": tools.ToolEntry,

@@ -17,7 +17,7 @@ _ON_A_CPU = {
     "engines": "engines:measure",
 }
 _PARTS = _ON_A_CPU | {"gpu": "gsm8k:on_a_gpu"}
-# The fastest of those that docs/speed.md lists.
+# Within 4% of the fastest of those that docs/speed.md lists.
 _TRL = {"per_device_train_batch_size": 8, "cache_implementation": "static"}
 
 

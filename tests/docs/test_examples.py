@@ -3,11 +3,14 @@
 import re
 import subprocess
 import sys
+import typing
 
 import pytest
 import torch
 
+from groupmesh.config import Config
 from groupmesh.config.algorithm import Algorithm
+from groupmesh.config.section import Section
 from groupmesh.config.yaml_text import parse_yaml
 from groupmesh_trainer.algorithms import advantages, policy_loss
 from groupmesh_trainer.plugins import load_plugins
@@ -58,3 +61,29 @@ def test_config_fragments_are_valid(page, key):
 def test_the_config_reference_is_current():
     written = subprocess.check_output([sys.executable, ROOT / "scripts/config_reference.py"])
     assert written.decode() == (ROOT / "docs/config.md").read_text(), "run `make docs`"
+
+
+def test_the_config_reference_has_every_key():
+    def keys(kind):
+        if isinstance(kind, type) and issubclass(kind, Section):
+            for key, field in kind.model_fields.items():
+                if field.description:
+                    yield f"| `{key}` |", " ".join(field.description.split())
+                yield from keys(field.annotation)
+        for inner in typing.get_args(kind):
+            yield from keys(inner)
+
+    rows = (ROOT / "docs/config.md").read_text().splitlines()
+    for start, meaning in keys(Config):
+        assert any(row.startswith(start) and meaning in row for row in rows), start
+
+
+def test_every_link_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, (page.name, path, anchor)

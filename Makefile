@@ -72,7 +72,8 @@ check-journeys: .venv/.dev
 	$(BIN)/pytest --verbose -m long tests/journeys
 
 check-vllm: .venv/.dev .venv-vllm/.installed
-	GROUPMESH_TEST_VLLM=$(CURDIR)/.venv-vllm/bin/vllm $(BIN)/pytest tests/services/engine
+	GROUPMESH_TEST_VLLM=$(CURDIR)/.venv-vllm/bin/vllm $(BIN)/pytest tests/services/engine \
+	  tests/shared_mesh
 	$(BIN)/python -m benchmarks.through_vllm .venv-vllm/bin/vllm $(DATA)
 
 check-plan-execute: .venv/.dev

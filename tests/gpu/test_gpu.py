@@ -12,6 +12,7 @@ from groupmesh_trainer import attention
 from groupmesh_trainer.ranks import Ranks
 from tests.support.builders import random_groups
 from tests.support.commands import Project
+from tests.support.engines import WIDE_HEADS
 from tests.support.gradients import make_learner
 from tests.support.models import make_model
 from tests.support.schedulers import Driver
@@ -23,9 +24,7 @@ VLLM = {"kind": "vllm", "command": os.environ.get("GROUPMESH_TEST_VLLM", "vllm")
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     assert torch.cuda.is_available(), "torch finds no GPU"
-    # The kernels take no narrower head.
-    wide = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
-    return make_model(tmp_path_factory.mktemp("model"), **wide)
+    return make_model(tmp_path_factory.mktemp("model"), **WIDE_HEADS)
 
 
 @pytest.mark.parametrize("lora", [{}, None], ids=["lora", "all weights"])

@@ -12,6 +12,8 @@ from groupmesh.client import Client
 from groupmesh.local.ports import Ports
 from tests.support.collectors import collector
 from tests.support.commands import GROUPMESH, Project, groupmesh
+from tests.support.engines import VLLM, WIDE_HEADS
+from tests.support.models import make_model
 
 
 class SharedMesh:
@@ -47,12 +49,16 @@ class SharedMesh:
 
 @pytest.fixture(scope="package")
 def mesh(tiny, tmp_path_factory):
-    """On ports that are given to it, as they are by default."""
+    """On ports that are given to it, as they are by default. GROUPMESH_TEST_VLLM makes it vLLM."""
     ports = Ports()
     address, http = ports.reserve(), ports.reserve()
     flags = f"--port={address.split(':')[1]}", f"--http-port={http.split(':')[1]}"
+    model = tiny()
+    if VLLM:
+        model = make_model(tmp_path_factory.mktemp("wide"), **WIDE_HEADS)
+        flags += ("engine.kind=vllm", f"engine.command={VLLM}")
     with started(
-        tmp_path_factory.mktemp("mesh"), tiny(), "--team=red", "--team=blue", *flags
+        tmp_path_factory.mktemp("mesh"), model, "--team=red", "--team=blue", *flags
     ) as mesh:
         assert (mesh.address, mesh.base_url) == (address, f"http://{http}/v1")
         yield mesh

@@ -18,6 +18,8 @@ from groupmesh_services.multiplex import ManyServicer
 
 VLLM = os.environ.get("GROUPMESH_TEST_VLLM")
 ENGINES = [{"kind": "builtin"}] + ([{"kind": "vllm", "command": VLLM}] if VLLM else [])
+# vLLM's kernels take no narrower head.
+WIDE_HEADS = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 @contextmanager

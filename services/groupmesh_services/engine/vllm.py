@@ -196,7 +196,8 @@ class VllmEngine(Engine):
             "stream": request.chunk_tokens > 0,
             **({"stream_options": {"include_usage": True}} if request.chunk_tokens else {}),
             # Clearing the prefix cache can fail and answer 200, so versions never share it.
-            "cache_salt": f"{_label(request.policy)}-{request.team}",
+            # A team's name has a slash, which vLLM refuses here.
+            "cache_salt": f"{_label(request.policy)}-{derive_seed(request.team):x}",
             "sampling_params": {
                 "n": 1,
                 "max_tokens": sampling.max_tokens,

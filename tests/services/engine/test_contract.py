@@ -17,7 +17,7 @@ from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
 from groupmesh_trainer.episodes import Branch, Episode
 from tests.support.builders import make_config, random_groups
-from tests.support.engines import ENGINES, engine_process
+from tests.support.engines import ENGINES, WIDE_HEADS, engine_process
 from tests.support.gradients import make_learner
 from tests.support.models import VOCABULARY, make_model, plain_log_probs, plain_model
 
@@ -29,13 +29,7 @@ LONG = list(range(10, 110))
 @pytest.fixture(scope="module", params=ENGINES, ids=lambda engine: engine["kind"])
 def process(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("engine")
-    # vLLM's kernels take no narrower head.
-    model = make_model(
-        folder / "model",
-        hidden_size=128,
-        num_attention_heads=2,
-        num_key_value_heads=1,
-    )
+    model = make_model(folder / "model", **WIDE_HEADS)
     (model / "generation_config.json").write_text(
         '{"do_sample": true, "top_k": 2, "eos_token_id": 1}'
     )
@@ -48,13 +42,10 @@ async def engine(process):
     async with rpc.connect(process.address) as channel:
         stub, control = GenerationServiceStub(channel), EngineServiceStub(channel)
 
-        def request(
-            token_ids=(5,), policy=None, seed=0, stop_token_ids=(), chunk_tokens=0, **sampling
-        ):
-            fields = {"policy": policy, "seed": seed, "stop_token_ids": stop_token_ids}
-            sampling = SAMPLING | sampling
+        def request(token_ids=(5,), policy=None, seed=0, **fields):
+            sampling = {key: fields.pop(key, usual) for key, usual in SAMPLING.items()}
             return GenerateRequest(
-                token_ids=token_ids, sampling=sampling, chunk_tokens=chunk_tokens, **fields
+                token_ids=token_ids, policy=policy, seed=seed, sampling=sampling, **fields
             )
 
         def stream(*arguments, **fields):
@@ -211,6 +202,12 @@ async def test_several_runs_adapters_are_served_at_once(engine, tmp_path):
         gap(learner, LONG, result) < 2e-3
         for (learner, _), result in zip(runs, results, strict=True)
     )
+
+
+async def test_each_team_has_its_own_prefix_cache(engine):
+    teams = ("teams/red", "teams/red", f"teams/{'b' * 63}")
+    cached = [(await engine.sample(LONG, team=team)).cached_tokens for team in teams]
+    assert [count > 0 for count in cached] == [False, True, False]
 
 
 async def test_weights_that_are_not_the_trainers_fail_the_probe(engine, tmp_path):

@@ -1,6 +1,5 @@
 """A vLLM server that somebody else started, as docs/engines.md says to."""
 
-import os
 import re
 import urllib.request
 
@@ -16,20 +15,16 @@ from groupmesh_services.engine import vllm_process
 from groupmesh_services.engine.vllm import VllmEngine, _label
 from tests.support.builders import ROOT, make_config
 from tests.support.commands import wait_for
-from tests.support.engines import running
+from tests.support.engines import VLLM, WIDE_HEADS, running
 from tests.support.gradients import make_learner
 from tests.support.models import make_model
-
-VLLM = os.environ.get("GROUPMESH_TEST_VLLM")
 
 
 @pytest.mark.skipif(not VLLM, reason="`make check-vllm` runs it")
 async def test_it_samples_with_an_adapter_and_loads_it_again_when_the_server_has_lost_it(
     tmp_path, serve
 ):
-    model = make_model(
-        tmp_path / "model", hidden_size=128, num_attention_heads=2, num_key_value_heads=1
-    )
+    model = make_model(tmp_path / "model", **WIDE_HEADS)
     documented = re.search(
         r"vllm serve MODEL(.*?)```", (ROOT / "docs/engines.md").read_text(), re.DOTALL
     )[1]

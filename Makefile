@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 DATA ?=
 
 .PHONY: demo test lint proto check-proto promises docs bench bench-learning \
-  check-restarts check-docs check-journeys \
+  check-runs check-docs check-journeys \
   check-vllm check-plan-execute chaos check-clients check-deploy check-doctor check-ui \
   bench-gpu check-gpu has-gpu
 
@@ -62,8 +62,8 @@ has-gpu:
 bench-learning: .venv/.base
 	$(BIN)/python -m benchmarks.learning $(DATA)
 
-check-restarts: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m restarts
+check-runs: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m runs
 
 check-docs: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 -m long tests/docs

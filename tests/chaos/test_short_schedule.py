@@ -14,7 +14,7 @@ SCHEDULE = [
 ]
 
 
-@pytest.mark.restarts
+@pytest.mark.runs
 def test_every_slot_is_trained_once_whatever_crashes(tiny, tmp_path):
     recoveries, steps = run_schedule(tmp_path, tiny(), random.Random(0), SCHEDULE, resume=False)
     assert len(recoveries) == len(SCHEDULE) and steps > 3 * len(SCHEDULE)

@@ -44,6 +44,7 @@ class Deaf(Engine):
 """
 
 
+@pytest.mark.runs
 def test_one_batch_mixes_agents_on_two_workers_while_engines_sleep_for_the_update(tiny, tmp_path):
     rollout = {
         "agents": "agent.py",
@@ -75,6 +76,7 @@ def test_one_batch_mixes_agents_on_two_workers_while_engines_sleep_for_the_updat
     assert "the probe differs by 0.0000" in (project.run / "logs/engine.log").read_text()
 
 
+@pytest.mark.runs
 def test_a_users_engine_that_ignores_new_weights_is_caught_by_the_probe(tiny, tmp_path):
     project = Project(tmp_path, tiny(), engine={"kind": "deaf.py:Deaf", "options": {"token": 60}})
     (tmp_path / "deaf.py").write_text(DEAF_ENGINE)
@@ -127,6 +129,7 @@ async def test_solve_shows_each_step_and_prints_the_answer_as_text(tmp_path):
     assert "何时涨潮" in (tmp_path / "out/post_task_evaluations.jsonl").read_text()
 
 
+@pytest.mark.runs
 def test_the_documented_loop_claims_a_local_runs_episodes_until_it_ends(tiny, tmp_path):
     project = Project(
         tmp_path,

@@ -2,6 +2,8 @@ import json
 import os
 import tomllib
 
+import pytest
+
 from tests.support.builders import ROOT, write_lines
 from tests.support.commands import groupmesh
 
@@ -38,6 +40,7 @@ def test_data_show_in_any_locale(tmp_path):
     ]
 
 
+@pytest.mark.runs
 def test_the_demo_prints_before_and_after(tiny, tmp_path):
     overrides = (f"model={tiny()}", "trainer.steps=2", "eval.limit=5")
     output = groupmesh("demo", *overrides, cwd=tmp_path).stdout

@@ -53,7 +53,7 @@ def only(processes, module):
     return found
 
 
-@pytest.mark.restarts
+@pytest.mark.runs
 def test_any_way_of_stopping_leaves_nothing_behind_and_resumes(tiny, tmp_path, start):
     project, reached = Project(tmp_path, tiny()), 0
 
@@ -88,6 +88,7 @@ def test_any_way_of_stopping_leaves_nothing_behind_and_resumes(tiny, tmp_path, s
     assert [line["prompt_id"] for line in resumed] == [line["prompt_id"] for line in ledger]
 
 
+@pytest.mark.runs
 def test_two_runs_coexist_on_loopback_and_a_second_on_one_directory_is_refused(
     tiny, tmp_path, start
 ):

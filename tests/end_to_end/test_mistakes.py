@@ -34,6 +34,7 @@ def test_mistakes_are_found_before_the_model_is_needed(tmp_path, files, override
     assert not result.stdout and not project.run.exists()
 
 
+@pytest.mark.runs
 def test_overlong_prompts_are_counted_and_never_dropped_in_silence(tiny, tmp_path):
     project = Project(tmp_path, tiny(), rollout__prompt_length=11)
     report = "2 of 12 prompts have more tokens than rollout.prompt_length allows (11)"

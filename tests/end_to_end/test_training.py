@@ -51,6 +51,7 @@ def test_evaluation_follows_its_schedule_and_old_files_are_pruned(trained):
         )
 
 
+@pytest.mark.runs
 def test_the_export_scores_in_plain_transformers_as_eval_does(trained, tmp_path):
     result = json.loads(groupmesh("eval", trained.config).stdout)
     assert result == trained.lines("eval")[-1]
@@ -90,6 +91,7 @@ def test_a_changed_config_is_refused_and_overwrites_nothing(trained):
     assert files() == before
 
 
+@pytest.mark.runs
 def test_a_moved_run_with_a_damaged_checkpoint_resumes_from_the_one_before(trained, tmp_path):
     project = Project(tmp_path / "moved", "unused")
     shutil.copytree(trained.folder, project.folder, dirs_exist_ok=True)
@@ -102,7 +104,7 @@ def test_a_moved_run_with_a_damaged_checkpoint_resumes_from_the_one_before(train
     assert [line["step"] for line in project.lines("eval")] == [0, 8, 13]
 
 
-@pytest.mark.restarts
+@pytest.mark.runs
 def test_two_ranks_and_two_engines_give_the_same_first_step(trained, tiny, tmp_path):
     project = Project(tmp_path, tiny(), trainer__processes=2, engine__replicas=2, eval__every=2)
     project.train()
@@ -116,6 +118,7 @@ def test_two_ranks_and_two_engines_give_the_same_first_step(trained, tiny, tmp_p
     )
 
 
+@pytest.mark.runs
 def test_all_weights_of_a_base_model_on_raw_prompts_and_the_fallback_redis(tmp_path):
     model = make_model(tmp_path / "model", "gpt2", template=None)
     project = Project(tmp_path, model, trainer__lora=None, trainer__steps=12)
@@ -143,6 +146,7 @@ def scaled(tokens, *, by):
 """
 
 
+@pytest.mark.runs
 def test_plug_ins_with_stale_samples_redraws_and_a_template_file(tiny, tmp_path):
     algorithm = {"plugins": "mine.py", "advantage": "sign", "loss": "scaled", "max_redraws": 1}
     options = {"rollout__max_staleness": 1, "trainer__steps": 6, "chat_template": "chat.jinja"}
@@ -164,7 +168,7 @@ def test_plug_ins_with_stale_samples_redraws_and_a_template_file(tiny, tmp_path)
     assert sum(line["groups_redrawn"] for line in metrics) == 12
 
 
-@pytest.mark.restarts
+@pytest.mark.runs
 def test_a_broken_reward_stops_the_run_and_a_fixed_one_goes_on(tiny, tmp_path):
     project = Project(tmp_path, tiny())
     working = (tmp_path / "reward.py").read_text()

@@ -62,6 +62,7 @@ def test_the_export_has_the_processor_and_the_trained_tower(trained, tiny_vision
     assert not torch.equal(*weights)
 
 
+@pytest.mark.runs
 def test_rows_that_the_model_cannot_take_are_refused_by_line(tiny, tiny_vision, tmp_path):
     url = f"data:image/png;base64,{base64.b64encode(saved(noise(1, 900, 900))).decode()}"
     for model, row, problem in [

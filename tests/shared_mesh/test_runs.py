@@ -118,7 +118,7 @@ def test_the_dashboards_metrics_exist_and_need_a_monitors_token(mesh, trained):
             assert f"# TYPE {name} " in "".join(pages.values())
 
 
-@pytest.mark.restarts
+@pytest.mark.runs
 def test_runs_and_tokens_outlast_the_loss_of_redis_and_a_watch_outlasts_the_coordinator(
     mesh, trained, tmp_path
 ):

@@ -1,11 +1,14 @@
 from pathlib import Path
 
+import pytest
+
 from groupmesh.ui.sources import RemoteMesh
 from groupmesh.ui.views import group_view
 from tests.support.builders import read_lines
 from tests.support.pictured import pictured_project
 
 
+@pytest.mark.runs
 def test_a_run_takes_its_pictures_to_a_mesh(seeing_mesh, tmp_path, monkeypatch):
     project, client = pictured_project(tmp_path, seeing_mesh.model), seeing_mesh.client("red")
     client.submit(project.config, run_id="main")

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from groupmesh.data import answers, conversations
-from groupmesh.data.cells import text_of, unpacked
+from groupmesh.data.cells import column_name, text_of, unpacked
 from groupmesh.protocol.messages import Messages
 
 #: A worked solution comes before the bare answer, which is the last resort.
@@ -63,7 +63,8 @@ def checked(target: Messages) -> Messages:
 
 def tools_of(columns: dict[str, Any]) -> list[Any]:
     """Returns the schemas in a row's `tools` column, in OpenAI's form."""
-    tools = unpacked(columns.get("tools")) or []
+    found = (value for key, value in columns.items() if column_name(key) == "tools")
+    tools = unpacked(next(found, None)) or []
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise ValueError(f"`tools` should be a list of schemas, not {tools!r:.60}")
     return [t if "function" in t else {"type": "function", "function": t} for t in tools]
@@ -73,10 +74,12 @@ def _with_calls(message: Any) -> Any:
     if not isinstance(message, dict):
         return message
     calls = unpacked(message.get("tool_calls"))
+    weight = {} if message.get("weight") is None else {"weight": message["weight"]}
     if str(message.get("from")).strip().lower() == "function_call":
-        calls, message = unpacked(message.get("value")), {"role": "assistant", "content": ""}
-    elif message.get("weight") is not None and message.get("from") in ("gpt", "assistant"):
-        return {"role": "assistant", "content": message.get("value"), "weight": message["weight"]}
+        calls = unpacked(message.get("value"))
+        message = {"role": "assistant", "content": ""} | weight
+    elif weight:  # Reading a ShareGPT message drops its other keys.
+        message = conversations.read_messages([message])[0] | weight
     if not calls:
         return {key: value for key, value in message.items() if key != "tool_calls"}
     listed = calls if isinstance(calls, list) else [calls]

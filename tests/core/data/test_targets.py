@@ -4,6 +4,7 @@ import pytest
 
 from groupmesh.config.data import Columns
 from groupmesh.data.rows import read_rows
+from groupmesh.data.targets import is_trained, tools_of
 from groupmesh.errors import UserError
 from tests.support.builders import write_lines
 
@@ -116,3 +117,16 @@ def test_a_held_out_row_may_answer_in_its_completion(tmp_path):
 def test_a_row_that_would_teach_the_wrong_thing_is_refused_by_line(tmp_path, record, problem):
     with pytest.raises(UserError, match=f"a.jsonl, line 1: .*{problem}"):
         read(tmp_path, record)
+
+
+@pytest.mark.parametrize("who", ["gpt", "GPT", " bot ", "model", "assistant", "function_call"])
+def test_a_weight_of_0_leaves_a_turn_out_however_its_speaker_is_spelled(tmp_path, who):
+    record = sharegpt(("human", "Q"), (who, json.dumps(FUNCTION)), ("human", "Q2"), ("gpt", "A2"))
+    record["conversations"][1]["weight"] = 0
+    assert list(map(is_trained, read(tmp_path, record)["target"])) == [False, False, True]
+
+
+@pytest.mark.parametrize("column", ["tools", "Tools", " TOOLS "])
+def test_a_rows_tools_are_found_however_their_column_is_spelled(tmp_path, column):
+    row = read(tmp_path, {"messages": [ASK, REPLY], column: [{"name": "add"}]})
+    assert tools_of(row["columns"]) == [{"type": "function", "function": {"name": "add"}}]

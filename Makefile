@@ -119,9 +119,9 @@ check-ui: .venv/.dev .venv/.ui-check
 	command -v chromium || { apt-get update -qq && apt-get install -y -qq chromium; }
 	$(BIN)/pytest --verbose -m long tests/looking/test_ui.py tests/trainer/loop/test_trackers.py
 
-.venv-clients/.installed:
+.venv-clients/.installed: tests/clients/requirements.txt
 	$(PYTHON) -m venv .venv-clients
-	.venv-clients/bin/pip install --quiet langchain langchain-openai
+	.venv-clients/bin/pip install --quiet --requirement $<
 	npm install --silent --prefix .venv-clients openai
 	touch $@
 

@@ -1,5 +1,6 @@
-# Trains agent.py, which uses only the OpenAI SDK. It is run once for each episode, with
-# OPENAI_BASE_URL and OPENAI_API_KEY set, and is evaluated before and after.
+# Trains agent.py, which uses only the OpenAI Agents SDK: `pip install openai-agents`. It is run
+# once for each episode, with OPENAI_BASE_URL and OPENAI_API_KEY set, and is evaluated before and
+# after.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: runs/openai_agent
 data:
@@ -7,12 +8,11 @@ data:
   eval: test.csv
 external:
   command: [python, agent.py]
-tool_calls:
-  format: llama_json
+  parallel: 16
 rollout:
   prompts_per_step: 2
-  turn_length: 32
-  response_length: 96
+  max_turns: 2
+  response_length: 160
 reward: math
 scoring:
   workers: 1

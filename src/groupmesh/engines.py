@@ -21,7 +21,7 @@ class Engine(ABC):
     #: Set it if the engine takes fewer tokens than the model's config.json says.
     context_length: int | None = None
     #: Those of `top_k`, `top_logprobs` and `prompt_logprobs` that it implements. A request that
-    #: sets another is refused.
+    #: sets another is refused. Without `grammar` among them, it samples freely.
     features: frozenset[str] = frozenset()
 
     def __init__(self, model: Path) -> None:

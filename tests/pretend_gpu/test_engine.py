@@ -7,6 +7,7 @@ from groupmesh.v1.types_pb2 import PolicyVersion
 from groupmesh_services.engine.builtin import graphs, operations, triton_operations
 from groupmesh_services.engine.builtin.operations import Heads
 from groupmesh_services.engine.builtin.triton_operations import TritonOperations
+from groupmesh_trainer.distributed.ranks import Ranks
 from tests.support.gradients import make_learner
 from tests.support.models import ARCHITECTURES, TUNED, make_model
 from tests.support.pretend_cuda import activity, allocated_bytes
@@ -167,3 +168,11 @@ def test_prompt_logprobs_and_top_k_are_those_of_a_cpu(tiny, gpu, architecture):
     assert ours.top_token_ids == plain.top_token_ids and len(ours.prompt_logprobs) == 3
     for name in ("prompt_logprobs", "top_logprobs"):
         assert list(getattr(ours, name)) == pytest.approx(list(getattr(plain, name)), abs=1e-4)
+
+
+@pytest.mark.usefixtures("without_triton")
+def test_a_grammars_masks_reach_the_device_in_the_engine_and_in_the_trainer(model, gpu):
+    grammar = "start: /[a-f]{3}/"
+    result = Driver(model, device=gpu).sample([5], 3, grammar=grammar)
+    assert gap(make_learner(model, Ranks(gpu)), [5], result, grammar) > 0  # Its adapter is not 0.
+    assert gap(make_learner(model, Ranks(gpu), trainer__lora=None), [5], result, grammar) < 1e-4

@@ -1,5 +1,7 @@
 """An agent-loop worker in the test's process, in front of a model that says what it is told to."""
 
+import asyncio
+
 from groupmesh import rpc
 from groupmesh.config import Config
 from groupmesh.models.chat import ChatFormat
@@ -17,9 +19,15 @@ from tests.support.models import TURN_END
 
 
 class ScriptedModel(ManyServicer):
-    """`script` is a list of replies, as text or ids, or a function from the prompt to one."""
+    """`script` is a list of replies, as text or ids, or a function from the prompt to one.
 
-    def __init__(self, folder, script):
+    If it is `constrained`, it claims to follow grammars, so that its script is held to them. A
+    stream waits for `proceed` after `pause_after` tokens.
+    """
+
+    def __init__(self, folder, script, constrained=False):
+        self.constrained, self.pause_after = constrained, None
+        self.proceed, self.cancelled = asyncio.Event(), asyncio.Event()
         self.chat, self.requests, self.prompts = ChatFormat(folder), [], []
         replies = iter(script) if isinstance(script, list) else None
         self._script = (lambda _: next(replies)) if replies else script
@@ -31,8 +39,26 @@ class ScriptedModel(ManyServicer):
         whole = [*self.chat.encode_text(reply), TURN_END] if isinstance(reply, str) else reply
         ids = whole[: request.sampling.max_tokens]
         reason = pb.FINISH_REASON_STOP if ids == whole else pb.FINISH_REASON_LENGTH
-        fields = {"logprobs": [-1.0] * len(ids), "policy": request.policy, "engine": "e1"}
-        await context.write(GenerateResponse(token_ids=ids, finish_reason=reason, **fields))
+        size = request.chunk_tokens or len(ids)
+        for start in range(0, len(ids), size):
+            if start == self.pause_after:
+                try:
+                    await self.proceed.wait()
+                except asyncio.CancelledError:
+                    self.cancelled.set()
+                    raise
+            chunk, top = ids[start : start + size], request.sampling.top_logprobs
+            response = GenerateResponse(
+                token_ids=chunk,
+                logprobs=[-1.0] * len(chunk),
+                top_token_ids=[token + rank for token in chunk for rank in range(top)],
+                top_logprobs=[-1.0 - rank for _ in chunk for rank in range(top)],
+                finish_reason=reason if start + size >= len(ids) else None,
+                constrained=self.constrained and bool(request.grammar),
+                policy=request.policy,
+                engine="e1",
+            )
+            await context.write(response)
 
 
 class Worker:

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import logging
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from groupmesh.agents import Episode, OutOfBudget, OverlongPrompt
 from groupmesh.agents.conversations import Conversations
 from groupmesh.agents.demonstrations import Demonstrations, length_of
 from groupmesh.agents.episode import Kit
-from groupmesh.agents.record import Budget, TokenRecord
+from groupmesh.agents.record import Budget, TokenRecord, Watch
 from groupmesh.config import Config
 from groupmesh.errors import UserError, suggest
 from groupmesh.media.intake import Intake
@@ -45,6 +45,7 @@ from groupmesh_services.agent_loop.plan_execute.agent import PlanExecuteAgent
 from groupmesh_services.agent_loop.teacher import add_teacher_logprobs
 from groupmesh_services.agent_loop.text_speaker import TextSpeaker
 from groupmesh_services.server.multiplex import ManyStub
+from groupmesh_services.server.resuming import watched
 
 log = logging.getLogger(__name__)
 _OFFERS = 3
@@ -219,9 +220,11 @@ class EpisodeRunner:
             return Episode(kit, spec.prompt, trajectory, speaker, None, traceparent, on_event)
         assert kit.chat
 
-        async def generate(request: GenerateRequest) -> Sequence[GenerateResponse]:
+        async def generate(request: GenerateRequest, watch: Watch | None) -> list[GenerateResponse]:
             with tracing.span("turn", traceparent) as span:
                 metadata = rpc.trace_metadata(span.traceparent)
+                if watch:
+                    return await watched(partial(model.Generate, metadata=metadata), request, watch)
                 return await rpc.collect(model.Generate, request, busy_too=True, metadata=metadata)
 
         first = GenerateRequest(

@@ -16,6 +16,7 @@ from groupmesh.errors import GroupmeshError, describe
 from groupmesh.formats.policies import PROBE_TOLERANCE, policy_folder, weights_file
 from groupmesh.models.files import ModelLimits
 from groupmesh.process import tracing
+from groupmesh.protocol.sampling import MAX_GRAMMAR_BYTES
 from groupmesh.v1 import engines_pb2 as pb
 from groupmesh.v1.engines_pb2_grpc import EngineServiceServicer
 from groupmesh.v1.generation_pb2 import GenerateRequest
@@ -102,6 +103,7 @@ class EngineServicer(ManyServicer, EngineServiceServicer):
     async def _sample(self, request: GenerateRequest, context: Context) -> None:
         room = self._context - len(request.token_ids)
         request.sampling.max_tokens = min(request.sampling.max_tokens, room)
+        constrained = bool(request.grammar) and "grammar" in self._engine.features
         async with self._policies.using(request.policy) as policy:
             if policy is not request.policy:
                 request.policy.CopyFrom(policy)
@@ -110,6 +112,7 @@ class EngineServicer(ManyServicer, EngineServiceServicer):
                     async for response in responses:
                         response.policy.CopyFrom(policy)
                         response.policy.ClearField("probe")
+                        response.constrained = constrained
                         await context.write(response)
                         if response.finish_reason:
                             return
@@ -193,6 +196,10 @@ class EngineServicer(ManyServicer, EngineServiceServicer):
             if value:
                 require(0 < value <= limit, f"{name} must be from 0 to {limit}")
                 require(name in self._engine.features, f"this engine has no {name}")
+        require(
+            len(request.grammar.encode()) <= MAX_GRAMMAR_BYTES,
+            f"grammar: it is above {MAX_GRAMMAR_BYTES >> 10} KiB",
+        )
         require(
             not request.prompt_logprobs or not (request.media or request.chunk_tokens),
             "prompt_logprobs takes no media or chunk_tokens",

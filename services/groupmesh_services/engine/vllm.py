@@ -218,6 +218,7 @@ class VllmEngine(Engine):
                 "logprobs": sampling.top_logprobs and sampling.top_logprobs + 1,
                 "prompt_logprobs": 0 if request.prompt_logprobs else None,
                 "detokenize": False,
+                "structured_outputs": {"grammar": request.grammar} if request.grammar else None,
             },
         }
 

@@ -98,6 +98,7 @@ def serve_arguments(
         f"--dtype={dtype}",
         "--generation-config=vllm",
         "--logprobs-mode=processed_logprobs",
+        "--structured-outputs-config.backend=guidance",
         "--enable-scale-out",
         "--enable-prompt-tokens-details",
         "--disable-uvicorn-access-log",

@@ -1,12 +1,12 @@
-"""The OpenAI-compatible routes.
+"""The routes of OpenAI's and Anthropic's APIs.
 
 An episode's tokens are recorded by the agent loop that holds its lease, and its key names that
 worker. So a gateway keeps nothing, any replica will do, and a restart loses nothing.
 """
 
 import hmac
-import json
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, suppress
 from urllib.parse import unquote
 
 import grpc
@@ -17,8 +17,10 @@ from groupmesh import rpc
 from groupmesh.v1 import episodes_pb2 as pb
 from groupmesh.v1.episodes_pb2_grpc import ChatServiceStub, EndpointServiceServicer
 from groupmesh_services.gateway.latest_policy import LatestPolicy
-from groupmesh_services.server import openai_shapes
+from groupmesh_services.server import apis
 from groupmesh_services.server.access import Guard
+from groupmesh_services.server.apis.exchange import Exchange
+from groupmesh_services.server.apis.reading import bad, read_body
 from groupmesh_services.server.http_routes import HTTP_STATUS, MAX_BODY_BYTES
 from groupmesh_services.server.statuses import (
     REFUSALS,
@@ -30,6 +32,7 @@ from groupmesh_services.server.statuses import (
 )
 
 _EPISODE = "ep-"
+_TRAIN = "Groupmesh-Train"
 _CHANNELS = 4096
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -44,8 +47,9 @@ class Endpoint(EndpointServiceServicer):
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            web.post("/v1/chat/completions", _in_openais_shape(self._chat)),
-            web.get("/v1/models", _in_openais_shape(self._models)),
+            *(web.post(path, _with_errors(self._post)) for path in apis.ROUTES),
+            web.get("/v1/models", _with_errors(self._models)),
+            web.route("*", "/{rest:.*}", _with_errors(_unknown)),
         ]
 
     async def RegisterWorker(
@@ -78,56 +82,117 @@ class Endpoint(EndpointServiceServicer):
             self._workers[worker] = ChatServiceStub(rpc.connect(worker, token=""))
         return self._workers[worker]
 
-    async def _chat(self, request: web.Request) -> web.StreamResponse:
-        headers, authorization = request.headers, request.headers.get("Authorization", "")
-        key = authorization.partition(" ")[2]
+    async def _post(self, request: web.Request) -> web.StreamResponse:
+        headers, key = request.headers, _key_of(request)
         worker = self._worker_of(key) if key.startswith(_EPISODE) else None
-        who = None if worker else await self._guard.identify(authorization)
+        who = None if worker else await self._guard.identify(f"Bearer {key}")
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
-        given = openai_shapes.read_body(body := await request.read())
+        given = read_body(body := await request.read())
+        streams = request.path in apis.SAMPLING and given.get("stream") is True
         if worker:
-            passed = pb.ChatRequest(
-                api_key=key,
-                body=body,
-                idempotency_key=headers.get("Idempotency-Key", "")
-                .encode(errors="replace")
-                .decode(),
-                is_retry=headers.get("X-Stainless-Retry-Count", "0") != "0",
-            )
-            whole = json.loads((await worker.Chat(passed)).completion_json)
+            parts = _from_worker(worker, _passed_on(request, key, body), streams)
         else:
             assert who
-            whole = await self._latest.complete(who, key, given, headers.get("traceparent", ""))
-        if not given.get("stream"):
-            return web.json_response(whole)
-        options = given.get("stream_options")
-        with_usage = isinstance(options, dict) and bool(options.get("include_usage"))
-        events = [*map(json.dumps, openai_shapes.chunks(whole, with_usage)), "[DONE]"]
-        return web.Response(
-            text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream"
-        )
+            trace = headers.get("traceparent", "")
+            parts = (await self._latest.answer(who, key, request.path, given, trace)).read()
+        async with aclosing(parts):
+            first = await anext(parts)
+            if not streams:
+                return web.Response(text=first, content_type="application/json")
+            return await _stream(request, first, parts)
 
     async def _models(self, request: web.Request) -> web.StreamResponse:
-        authorization = request.headers.get("Authorization", "")
-        if (key := authorization.partition(" ")[2]).startswith(_EPISODE):
+        if (key := _key_of(request)).startswith(_EPISODE):
             names = [(await self._worker_of(key).Chat(pb.ChatRequest(api_key=key))).model]
         else:
-            names = await self._latest.runs(await self._guard.identify(authorization), key)
+            names = await self._latest.runs(await self._guard.identify(f"Bearer {key}"), key)
+        if _api_of(request) is apis.AnthropicMessages:
+            more = {"type": "model", "lifecycle": "active", "created_at": "1970-01-01T00:00:00Z"}
+            models = [{"id": name, "display_name": name, **more} for name in names]
+            return web.json_response({"data": models, "has_more": False})
         listed = [
             {"id": name, "object": "model", "created": 0, "owned_by": "groupmesh"} for name in names
         ]
         return web.json_response({"object": "list", "data": listed})
 
 
-def _in_openais_shape(handler: Handler) -> Handler:
+def _key_of(request: web.Request) -> str:
+    """A client may send both headers, of which one is for a proxy or another service."""
+    bearer = request.headers.get("Authorization", "").partition(" ")[2]
+    other = request.headers.get("X-Api-Key", "")
+    return other if other.startswith(_EPISODE) or not bearer else bearer
+
+
+def _api_of(request: web.Request) -> type[Exchange]:
+    is_anthropics = "Anthropic-Version" in request.headers or "/messages" in request.path
+    other = apis.AnthropicMessages if is_anthropics else apis.ChatCompletions
+    return apis.ROUTES.get(request.path, other)
+
+
+def _passed_on(request: web.Request, key: str, body: bytes) -> pb.ChatRequest:
+    headers = request.headers
+    if (train := headers.get(_TRAIN, "true").strip().lower()) not in ("true", "false"):
+        raise bad(_TRAIN, "must be true or false")
+    return pb.ChatRequest(
+        api_key=key,
+        body=body,
+        idempotency_key=headers.get("Idempotency-Key", "").encode(errors="replace").decode(),
+        is_retry=headers.get("X-Stainless-Retry-Count", "0") != "0",
+        path=request.path,
+        untrained=train == "false",
+    )
+
+
+async def _from_worker(
+    worker: ChatServiceStub, request: pb.ChatRequest, streams: bool
+) -> AsyncGenerator[str, None]:
+    if not streams:
+        yield (await worker.Chat(request)).completion_json
+        return
+    call = worker.StreamChat(pb.StreamChatRequest(request=request))
+    try:
+        async for response in call:
+            yield response.events
+    finally:
+        call.cancel()
+
+
+async def _stream(request: web.Request, first: str, rest: AsyncIterator[str]) -> web.StreamResponse:
+    # The last header keeps nginx from gathering the events.
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", **headers})
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        await response.write(first.encode())
+        try:
+            async for events in rest:
+                await response.write(events.encode())
+        except REFUSALS as error:
+            refusal = refusal_for(error)
+            status = HTTP_STATUS.get(refusal.code, 500)
+            await response.write(_api_of(request).error_event(refusal, status).encode())
+    return response
+
+
+async def _unknown(request: web.Request) -> web.StreamResponse:
+    raise Refusal(
+        grpc.StatusCode.UNIMPLEMENTED,
+        f"there is no {request.method:.10} {request.path:.100}. There are GET /v1/models, and POST "
+        f"{', '.join(apis.ROUTES)}. OpenAI's base URL ends in /v1, and Anthropic's does not",
+    )
+
+
+def _with_errors(handler: Handler) -> Handler:
+    """Gives each error the shape of the API that the client speaks."""
+
     async def handle(request: web.Request) -> web.StreamResponse:
         try:
             return await handler(request)
         except REFUSALS as error:
             status = HTTP_STATUS.get((refusal := refusal_for(error)).code, 500)
         except web.HTTPRequestEntityTooLarge:
-            status, refusal = 413, openai_shapes.bad("body", f"is above {MAX_BODY_BYTES >> 20} MiB")
-        return web.json_response(openai_shapes.error_body(refusal, status), status=status)
+            status, refusal = 413, bad("body", f"is above {MAX_BODY_BYTES >> 20} MiB")
+        return web.json_response(_api_of(request).error(refusal, status), status=status)
 
     return handle

@@ -1,27 +1,42 @@
 """Chat with a run's latest weights, for a team's key. Nothing is recorded."""
 
 import asyncio
+import itertools
 import secrets
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import grpc
 
 from groupmesh import rpc
-from groupmesh.agents.conversations import Conversations, Question
-from groupmesh.agents.record import Budget, OutOfBudget, OverlongPrompt, TokenRecord
+from groupmesh.agents.conversations import Conversations
+from groupmesh.agents.record import (
+    Budget,
+    Generate,
+    OutOfBudget,
+    OverlongPrompt,
+    TokenRecord,
+    Watch,
+    set_sampling,
+)
+from groupmesh.agents.replies import Question, Reply
 from groupmesh.config import Config
 from groupmesh.models.chat import ChatFormat, keep_torch_out
 from groupmesh.models.files import locate_model, model_limits
+from groupmesh.protocol.seeds import derive_seed
 from groupmesh.tools.dialect import Dialect
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.runs_pb2 import GetRunRequest, ListRunsRequest
 from groupmesh.v1.runs_pb2_grpc import RunServiceStub
-from groupmesh.v1.types_pb2 import Sampling, Trajectory
+from groupmesh.v1.types_pb2 import PolicyVersion, Sampling, Trajectory
 from groupmesh_services.gateway.servicer import Gateway
-from groupmesh_services.server import openai_shapes
+from groupmesh_services.server import apis
 from groupmesh_services.server.access import Caller
+from groupmesh_services.server.apis.answer import Answer, OnDelta, chat_options
+from groupmesh_services.server.apis.exchange import Call, Exchange, Setting
+from groupmesh_services.server.apis.reading import bad, out_of_room
 from groupmesh_services.server.statuses import Refusal
 
 _DEFAULT_CONTEXT = 8192
@@ -50,10 +65,10 @@ class LatestPolicy:
         listed = await self._stub.ListRuns(request, metadata=rpc.bearer(token))
         return [run.name.rpartition("/")[2] for run in listed.runs]
 
-    async def complete(
-        self, who: Caller, token: str, given: dict[str, Any], traceparent: str
-    ) -> dict[str, Any]:
-        call, name = openai_shapes.read_call(given), given.get("model")
+    async def answer(
+        self, who: Caller, token: str, path: str, given: dict[str, Any], traceparent: str
+    ) -> Answer:
+        name = given.get("model")
         if not self._stub or not isinstance(name, str) or not name.isascii():
             raise Refusal(grpc.StatusCode.NOT_FOUND, "model: name a run, as /v1/models lists them")
         whole_name = (
@@ -64,50 +79,72 @@ class LatestPolicy:
         ).run
         config = Config.model_validate_json(run.config_json)
         if config.chat_template:  # It is the team's code, and this is a shared service.
-            raise openai_shapes.bad(
-                "model", "a run with its own chat_template is served only in episodes"
-            )
+            raise bad("model", "a run with its own chat_template is served only in episodes")
         chat, context = await asyncio.to_thread(_tokenizer, config.model, config.model_revision)
-        if (
-            sum(len(message["content"]) for message in call.messages)
-            > context * _CHARACTERS_PER_TOKEN
-        ):
-            raise openai_shapes.out_of_room(f"the model's context is {context} tokens")
 
-        async def generate(request: GenerateRequest) -> Sequence[GenerateResponse]:
-            responses: list[GenerateResponse] = []
-            passed = GenerateRequest()
-            passed.CopyFrom(request)
-            self._gateway.charge_to(who, passed)
+        async def read() -> Exchange:
+            return apis.ROUTES[path](given, Setting(name))
 
-            async def write(response: GenerateResponse) -> None:
-                responses.append(response)
+        generate = partial(self._generate, who, traceparent)
+        return Answer(path, read, _ServedRun(config, run.policy, chat, context, generate))
 
-            await self._gateway.generate(passed, write, traceparent, None)
-            return responses
+    async def _generate(
+        self, who: Caller, traceparent: str, request: GenerateRequest, watch: Watch | None
+    ) -> list[GenerateResponse]:
+        responses: list[GenerateResponse] = []
+        passed = GenerateRequest()
+        passed.CopyFrom(request)
+        self._gateway.charge_to(who, passed)
 
-        sampling = {"temperature": 1, "top_p": 1, "seed": secrets.randbits(62)} | call.sampling
-        if sampling["top_p"] == 0:  # OpenAI allows it, and it leaves only the likeliest token.
-            sampling |= {"temperature": 0, "top_p": 1}
-        first = GenerateRequest(
-            seed=sampling.pop("seed") % 2**63,
-            sampling=Sampling(
-                **sampling, max_tokens=call.max_tokens or config.rollout.response_length
-            ),
-            policy=run.policy,
-            stop_token_ids=chat.stop_ids,
-            model=config.model,
-        )
-        record = TokenRecord(Trajectory(), first, Budget(context, context), generate)
-        dialect = Dialect.of(chat, config.tool_calls) if call.tools else Dialect()
+        async def write(response: GenerateResponse) -> None:
+            responses.append(response)
+            if watch:
+                watch(response)  # If that ends the response, the gateway cancels the rest.
+
+        await self._gateway.generate(passed, write, traceparent, None)
+        return responses
+
+
+@dataclass(frozen=True)
+class _ServedRun:
+    config: Config
+    policy: PolicyVersion
+    chat: ChatFormat
+    context: int
+    generate: Generate
+    choices: Iterator[int] = field(default_factory=itertools.count)
+
+    async def reply(self, call: Call, on_delta: OnDelta | None) -> Reply:
         try:
-            reply = await Conversations(record, chat, dialect).answer(
-                Question(call.messages, call.tools, None, None, 1, call.stop)
+            reply = await self._conversations(call, next(self.choices)).answer(
+                Question(**chat_options(call, on_delta))
             )
         except (OutOfBudget, OverlongPrompt):
-            raise openai_shapes.out_of_room(f"the model's context is {context} tokens") from None
+            raise out_of_room(f"the model's context is {self.context} tokens") from None
         # Clients match results to calls by id, and there is no count of turns here to make one
         # from. Mistral's templates want nine letters or digits.
         for entry in reply.message.get("tool_calls", ()):
             entry["id"] = secrets.token_hex(5)[:9]
-        return openai_shapes.completion(reply, name)
+        return reply
+
+    async def count_tokens(self, call: Call) -> int:
+        return self._conversations(call).count_tokens(Question(call.messages, call.tools))
+
+    def _conversations(self, call: Call, choice: int = 0) -> Conversations:
+        chat, context = self.chat, self.context
+        if sum(len(m["content"]) for m in call.messages) > context * _CHARACTERS_PER_TOKEN:
+            raise out_of_room(f"the model's context is {context} tokens")
+        most = min(call.max_tokens or self.config.rollout.response_length, context)
+        first = GenerateRequest(
+            seed=secrets.randbits(62),
+            sampling=Sampling(temperature=1, top_p=1, max_tokens=most),
+            policy=self.policy,
+            stop_token_ids=chat.stop_ids,
+            model=self.config.model,
+        )
+        set_sampling(first, call.sampling)
+        if choice:
+            first.seed = derive_seed(first.seed, choice)
+        record = TokenRecord(Trajectory(), first, Budget(context, context), self.generate)
+        dialect = Dialect.of(chat, self.config.tool_calls) if call.tools else Dialect()
+        return Conversations(record, chat, dialect)

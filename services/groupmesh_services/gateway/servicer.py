@@ -11,7 +11,6 @@ from grpc import StatusCode
 
 from groupmesh import rpc
 from groupmesh.process import tracing
-from groupmesh.protocol.seeds import derive_seed
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.types_pb2 import FINISH_REASON_STOP
 from groupmesh_services.gateway.admission import Admission
@@ -20,6 +19,7 @@ from groupmesh_services.gateway.router import EngineState, Placement
 from groupmesh_services.gateway.usage import Meter
 from groupmesh_services.server.access import Caller, caller
 from groupmesh_services.server.multiplex import ManyServicer
+from groupmesh_services.server.resuming import go_on_after
 from groupmesh_services.server.statuses import Context, Refusal, as_status, refusal_for, require
 
 MAX_NAME_CHARACTERS = 512
@@ -112,9 +112,9 @@ class Gateway(ManyServicer):
         failure: Refusal | None = None
         while len(tried) < _ATTEMPTS and (placement := await self._place(request, tried)):
             member = self.pool.members[placement.engine.address]
-            before = relay.sampled
+            relayed: list[int] = []
             try:
-                await self._stream(member, relay)
+                await self._stream(member, relay, relayed)
                 member.breaker.succeeded()
                 return
             except Refusal as refusal:
@@ -127,8 +127,8 @@ class Gateway(ManyServicer):
             finally:
                 self.pool.router.release(placement)
             tried.append(placement.engine)
-            if relay.sampled > before:  # The same seed would repeat the first draws.
-                request.seed = derive_seed(request.seed, relay.sampled)
+            if relayed:
+                go_on_after(request, relayed)
         raise failure or self._no_engine(request.model)
 
     async def _place(self, request: GenerateRequest, tried: list[EngineState]) -> Placement | None:
@@ -149,20 +149,20 @@ class Gateway(ManyServicer):
             return Refusal(StatusCode.NOT_FOUND, f"no engine serves {model:.200}")
         return Refusal(StatusCode.UNAVAILABLE, "no engine is available")
 
-    async def _stream(self, member: Member, relay: _Relay) -> None:
-        """What has been relayed joins the request's context, so no token is repeated or lost."""
+    async def _stream(self, member: Member, relay: _Relay, relayed: list[int]) -> None:
+        """Adds to `relayed` the tokens that reach the caller before the last response."""
         request, metadata = relay.request, rpc.trace_metadata(relay.traceparent)
         timeout = relay.deadline and relay.deadline - time.monotonic()
         stream = member.generation.Generate(request, timeout=timeout, metadata=metadata)
         member.streams.add(stream)
-        relayed: list[int] = []
         try:
             while True:
                 if (response := await stream.read()).finish_reason:
-                    response.engine, relay.last = member.state.name, response
+                    response.engine = member.state.name
                 await relay.write(response)
                 relay.sampled += len(response.token_ids)
-                if response.finish_reason:
+                if response.finish_reason:  # Whoever it is written to may have given it one.
+                    relay.last = response
                     return
                 relayed += response.token_ids
         except grpc.aio.AioRpcError as error:
@@ -172,6 +172,4 @@ class Gateway(ManyServicer):
         finally:
             member.streams.discard(stream)
             stream.cancel()
-        request.token_ids.extend(relayed)
-        request.sampling.max_tokens -= len(relayed)
         raise failure

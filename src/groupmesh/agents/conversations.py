@@ -1,65 +1,30 @@
 """From messages to tokens, so that a conversation which only grows stays one sequence."""
 
-import bisect
+import asyncio
 import copy
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
-from groupmesh.agents.record import Thread, TokenRecord
-from groupmesh.models.chat import ChatFormat
+from groupmesh.agents.reading import is_closed, read_reply
+from groupmesh.agents.record import Grammar, OutOfBudget, OverlongPrompt, Thread, TokenRecord
+from groupmesh.agents.replies import Question, Reply
+from groupmesh.agents.streaming import ReplyStream
+from groupmesh.errors import UserError
+from groupmesh.models.chat import ChatFormat, Context
+from groupmesh.models.reasoning import Thinking, thinking_after
 from groupmesh.protocol.messages import Messages
-from groupmesh.tools.dialect import Dialect, call_entry
-from groupmesh.tools.parsing import ParsedCalls, ToolCall, parse_tool_calls
+from groupmesh.tools.constraints import needs_grammar, reply_grammar
+from groupmesh.tools.dialect import Dialect
+from groupmesh.tools.parsing import CALL_OPENINGS
+
+# Enough for a tag of reasoning and the white space after it.
+_ENDING_TOKENS = 12
 
 
-@dataclass(frozen=True)
-class Reply:
-    #: All that the model wrote, without special tokens.
-    text: str
-    #: To append to the conversation. Calls that could be read are in its `tool_calls`.
-    message: dict[str, Any]
-    #: Empty unless tools were offered.
-    parsed: ParsedCalls
-    #: True if the budget ended it.
-    cut_off: bool
-    prompt_tokens: int
-    sampled_tokens: int
-
-    @property
-    def calls(self) -> list[ToolCall]:
-        return self.parsed.calls
-
-    @property
-    def wants_tools(self) -> bool:
-        """Tells if the reply calls a tool.
-
-        One that cannot be read counts, since the model should be told so.
-        """
-        return bool(self.parsed.attempts)
-
-
-@dataclass(frozen=True)
-class Question:
-    messages: Messages
-    tools: Sequence[Any]
-    max_tokens: int | None
-    schema: dict[str, Any] | None
-    turn: int
-    stop: Sequence[str] = ()
-
-
-class Speaker(Protocol):
-    async def answer(self, question: Question) -> Reply: ...
-
-
-def as_message(text: str, parsed: ParsedCalls, preamble: str, turn: int) -> dict[str, Any]:
-    if parsed.malformed or not parsed.calls:
-        return {"role": "assistant", "content": text}
-    calls = [call_entry(call, f"call{turn:03}{n:02}") for n, call in enumerate(parsed.calls)]
-    return {"role": "assistant", "content": preamble.strip(), "tool_calls": calls}
+class UntrainedCallTooLong(UserError):
+    """A call that is not trained on has no room. The episode's own budget is untouched."""
 
 
 @dataclass(eq=False)
@@ -67,15 +32,27 @@ class _Conversation:
     thread: Thread
     tools: list[Any]
     # Copies, since the agent may change its own.
-    messages: Messages
+    messages: Messages = field(default_factory=list)
+    # The replies that have reasoning, by their place among the messages.
+    reasoned: dict[int, Reply] = field(default_factory=dict)
     closed: bool = False
 
     def leads_to(self, question: Question) -> bool:
-        if self.thread.busy or len(question.messages) <= len(self.messages):
+        if len(question.messages) <= len(self.messages):
             return False
         start = question.messages[: len(self.messages)]
-        same = start == self.messages or all(map(_same, start, self.messages))
+        same = start == self.messages or all(map(self._holds, range(len(start)), start))
         return same and self.tools == list(question.tools)
+
+    def _holds(self, place: int, given: dict[str, Any]) -> bool:
+        """A message that keeps its reasoning apart matches with or without it, since most clients
+        send none back. One from which an agent has cut it is rewritten history."""
+        known = self.messages[place]
+        if (reply := self.reasoned.get(place)) and "reasoning_content" in given:
+            if given["reasoning_content"].strip() not in ("", reply.reasoning.strip()):
+                return False
+            known = known | {"content": reply.content}
+        return given == known or _meaning(given) == _meaning(known)
 
 
 class Conversations:
@@ -84,59 +61,81 @@ class Conversations:
         self._known: list[_Conversation] = []
 
     async def answer(self, question: Question) -> Reply:
-        """`schema` is not enforced: the trainer would not know what it had ruled out."""
+        if not question.train:
+            return await self._answer_aside(question)
+        chat, call_format = self._chat, self._dialect.format
+        conversation, added, context = self._prepare(question)
+        thinking, grammar = self._thinking(question, context), None
+        if question.top_logprobs is not None:
+            await asyncio.to_thread(lambda: chat.grammars.tokenizer)
+        if needs_grammar(question.schema, question.tools, question.tool_choice):
+            grammar = await asyncio.to_thread(self._grammar, question, thinking)
+        if grammar or question.top_logprobs is not None:  # Another call may have gone on meanwhile.
+            conversation, added, context = self._prepare(question)
+        stream = None
+        if question.stop or question.on_delta:
+            opening = CALL_OPENINGS[call_format] if question.tools else None
+            stream = ReplyStream(chat, thinking, question.stop, opening, question.on_delta).add
+        sample = await self._record.sample(
+            conversation.thread,
+            context,
+            question.max_tokens,
+            stream,
+            grammar,
+            question.top_logprobs or 0,
+        )
+
+        before = len(conversation.thread.request.token_ids) - len(sample.token_ids)
+        reply = read_reply(chat, call_format, question, thinking, sample, before)
+        if conversation not in self._known:
+            self._known.append(conversation)
+        conversation.messages += [*added, copy.deepcopy(reply.message)]
+        conversation.closed = is_closed(sample, chat)
+        if reply.content != reply.message["content"] or reply.reasoning:
+            conversation.reasoned[len(conversation.messages) - 1] = reply
+        return reply
+
+    def count_tokens(self, question: Question) -> int:
+        conversation, _, context = self._prepare(question)
+        return len(conversation.thread.request.token_ids) + len(context.token_ids)
+
+    async def _answer_aside(self, question: Question) -> Reply:
+        aside = Conversations(self._record.aside(question.sampling), self._chat, self._dialect)
+        try:
+            return await aside.answer(replace(question, train=True))
+        except (OutOfBudget, OverlongPrompt):
+            raise UntrainedCallTooLong(
+                "an untrained call must fit in rollout.prompt_length and response_length together"
+            ) from None
+
+    def _prepare(self, question: Question) -> tuple[_Conversation, Messages, Context]:
+        """Returns the conversation to go on with, and the messages and tokens that it gains."""
         chat = self._chat
         leading = (known for known in self._known if known.leads_to(question))
-        conversation = max(leading, key=lambda known: len(known.messages), default=None)
-        added = copy.deepcopy(
-            question.messages[len(conversation.messages) if conversation else 0 :]
-        )
+        found = max(leading, key=lambda k: (len(k.messages), not k.thread.busy), default=None)
+        added = copy.deepcopy(question.messages[len(found.messages) if found else 0 :])
         shown = [
             m | {"content": chat.defused(m["content"])} if m["role"] == "tool" else m for m in added
         ]
-        if conversation:
-            context = chat.context_after(
-                self._dialect.spell_out(shown)[0], closed=conversation.closed
-            )
-        else:
+        if not found:
             context = chat.context(*self._dialect.spell_out(shown, question.tools))
-            conversation = _Conversation(self._record.new_thread(), list(question.tools), [])
-        stop_at = partial(self._stop_at, question.stop) if question.stop else None
-        sample = await self._record.sample(
-            conversation.thread, context, question.max_tokens, stop_at
-        )
+            return _Conversation(self._record.new_thread(), list(question.tools)), added, context
+        if found.thread.busy:
+            history = list(found.messages), dict(found.reasoned), found.closed
+            found = _Conversation(self._record.fork(found.thread), found.tools, *history)
+        context = chat.context_after(self._dialect.spell_out(shown)[0], closed=found.closed)
+        return found, added, context
 
-        ids = sample.token_ids
-        closed = not sample.cut_off and ids[-1] in chat.stop_ids
-        text, parsed = _before(chat.decode(ids), question.stop), ParsedCalls([], "")
-        if question.tools:  # Some tokenizers count the tags as special.
-            marked = chat.decode(ids[:-1] if closed else ids, special=True)
-            parsed = parse_tool_calls(_before(marked, question.stop), self._dialect.format)
-        message = as_message(text, parsed, chat.without_special(parsed.preamble), question.turn)
-        if not conversation.messages:
-            self._known.append(conversation)
-        conversation.messages += [*added, copy.deepcopy(message)]
-        conversation.closed = closed
-        before = len(conversation.thread.request.token_ids) - len(ids)
-        return Reply(text, message, parsed, sample.cut_off, before, len(ids))
+    def _thinking(self, question: Question, context: Context) -> Thinking:
+        last = question.messages[-1]
+        prefill = last["content"] if last.get("prefix") else ""
+        ending = self._chat.decode(context.token_ids[-_ENDING_TOKENS:], special=True)
+        return thinking_after(ending, prefill, self._chat.reasons)
 
-    def _stop_at(self, stop: Sequence[str], ids: Sequence[int]) -> int | None:
-        def has_stopped(count: int) -> bool:
-            return any(string in self._chat.decode(ids[:count]) for string in stop)
-
-        return (
-            bisect.bisect_left(range(len(ids)), True, key=has_stopped)
-            if has_stopped(len(ids))
-            else None
-        )
-
-
-def _before(text: str, stop: Sequence[str]) -> str:
-    return text[: min((text.index(string) for string in stop if string in text), default=None)]
-
-
-def _same(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    return one == other or _meaning(one) == _meaning(other)
+    def _grammar(self, question: Question, thinking: Thinking) -> Grammar:
+        asked = question.schema, question.tools, question.tool_choice
+        text = reply_grammar(self._chat, self._dialect.format, *asked, thinking)
+        return Grammar(text, partial(self._chat.grammars.allows, text))
 
 
 def _meaning(message: dict[str, Any]) -> Any:

@@ -4,19 +4,23 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from groupmesh.agents.conversations import Question, Reply, Speaker
+from groupmesh.agents.conversations import Conversations
 from groupmesh.agents.record import Generated, OutOfBudget, TokenRecord
+from groupmesh.agents.replies import Question, Reply, Speaker
+from groupmesh.agents.streaming import OnDelta
 from groupmesh.config import Config
+from groupmesh.config.algorithm import MAX_TOP_LOGPROBS
 from groupmesh.errors import UserError
 from groupmesh.media.intake import Intake, text_of
 from groupmesh.models.chat import ChatFormat, Context
 from groupmesh.process import tracing
 from groupmesh.protocol.messages import Messages, from_messages, to_messages, with_examples
 from groupmesh.protocol.prompts import row_of
+from groupmesh.tools.constraints import ToolChoice
 from groupmesh.tools.dialect import Dialect
 from groupmesh.tools.parsing import Malformed, ToolCall
 from groupmesh.tools.tool import Scene
@@ -70,7 +74,7 @@ class Episode:
         self._traceparent = traceparent
         self._started = time.monotonic()
         self._last: tuple[Messages, Reply] | None = None
-        self._examples = 0
+        self._examples = self._untrained_calls = 0
 
     @property
     def tokenizer(self) -> Any:
@@ -114,30 +118,56 @@ class Episode:
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
         schema: dict[str, Any] | None = None,
+        tool_choice: ToolChoice | None = None,
+        top_logprobs: int | None = None,
+        on_delta: OnDelta | None = None,
+        train: bool = True,
+        sampling: dict[str, Any] | None = None,
     ) -> Reply:
         """Returns the model's reply to `messages`, by default this episode's own.
 
         Messages that extend an earlier call and its reply continue that sequence. Any others start
-        a new one. `schema` constrains the reply where a chat server can, and never in training.
-        A message's content may be a list of parts, among them Pillow images.
+        a new one. A message's content may be a list of parts, among them Pillow images.
+        `schema`, `tool_choice` and strict tools constrain the sampling.
+
+        Without `train`, the call is no part of the episode, and `sampling` may set its
+        `temperature`, `top_p`, `top_k` and `seed`.
         """
-        messages = list(self.messages if messages is None else messages)
-        for index, message in enumerate(messages):
-            if isinstance(parts := message["content"], list):
-                messages[index] = message | {"content": await self._marked(parts)}
-        with self._turn(max_tokens) as most:
+        if sampling and train:
+            raise ValueError("the run sets how a call is sampled, unless it has train=False")
+        if max_tokens is not None and max_tokens < 1:
+            raise ValueError("max_tokens must be at least 1")
+        if not 0 <= (top_logprobs or 0) <= MAX_TOP_LOGPROBS:
+            raise ValueError(f"top_logprobs must be from 0 to {MAX_TOP_LOGPROBS}")
+        messages = await self._with_marks(messages)
+        self._untrained_calls += not train
+        with self._turn(max_tokens) if train else nullcontext(max_tokens) as most:
             question = Question(
                 messages,
                 tools,
                 most,
                 schema,
-                self._trajectory.turns,
+                self._trajectory.turns + self._untrained_calls,
                 [stop] if isinstance(stop, str) else stop,
+                tool_choice or ToolChoice(),
+                top_logprobs,
+                on_delta,
+                train,
+                sampling or {},
             )
             reply = await self._speaker.answer(question)
-        self._last = messages, reply
-        self._ended(reply.text, reply.cut_off)
+        if train:
+            self._last = messages, reply
+            self._ended(reply.text, reply.cut_off)
         return reply
+
+    async def count_tokens(
+        self, messages: Messages | None = None, *, tools: Sequence[Any] = ()
+    ) -> int:
+        """Returns the length of the prompt that `chat` would sample from."""
+        if not isinstance(self._speaker, Conversations):
+            raise UserError("a chat server does not say how many tokens a prompt has")
+        return self._speaker.count_tokens(Question(await self._with_marks(messages), tools))
 
     async def generate(
         self, token_ids: Sequence[int], *, max_tokens: int | None = None
@@ -176,11 +206,17 @@ class Episode:
         if over:
             raise over
 
-    async def _marked(self, parts: list[Any]) -> str:
-        try:
-            return await asyncio.to_thread(text_of, parts, self._kit.intake)
-        except ValueError as error:
-            raise UserError(str(error)) from None
+    async def _with_marks(self, messages: Messages | None) -> Messages:
+        """Returns the messages with text for each list of parts, whose images it stores."""
+        messages = list(self.messages if messages is None else messages)
+        for index, message in enumerate(messages):
+            if isinstance(parts := message["content"], list):
+                try:
+                    text = await asyncio.to_thread(text_of, parts, self._kit.intake)
+                except ValueError as error:
+                    raise UserError(str(error)) from None
+                messages[index] = message | {"content": text}
+        return messages
 
     def _tokens(self) -> tuple[ChatFormat, TokenRecord]:
         if not self._kit.chat or not self._record:

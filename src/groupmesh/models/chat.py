@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from groupmesh.errors import UserError, describe
 from groupmesh.formats.model_json import model_json
 from groupmesh.media.marks import marks_of
+from groupmesh.models.grammars import Grammars
+from groupmesh.models.reasoning import CLOSE
 from groupmesh.protocol.messages import Messages
 from groupmesh.v1.types_pb2 import Media
 from groupmesh.vision.catalogue import TEXT_ONLY
@@ -51,6 +53,9 @@ class ChatFormat:
         elif processors := model_json(folder, "chat_template.json"):  # It knows about images.
             self.tokenizer.chat_template = processors["chat_template"]
         self.raw = not self.tokenizer.chat_template
+        #: True if the template knows of reasoning.
+        self.reasons = CLOSE in str(self.tokenizer.chat_template)
+        self.grammars = Grammars(lambda: self.tokenizer)
         self._vocabulary = max(self.tokenizer.get_vocab().values()) + 1
         added = self.tokenizer.added_tokens_decoder
         self._special = {i: token.content for i, token in added.items() if token.special}

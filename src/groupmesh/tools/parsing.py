@@ -147,8 +147,14 @@ def _qwen_xml(text: str, opening: re.Match[str]) -> _Found:
     return ToolCall(function[1].strip(), arguments), closing.end()
 
 
-_TAGGED = re.compile(r"</?think>|<tool_call>")
-_BARE = re.compile(r'</?think>|\{\s*+"(?:name|parameters|arguments|type"\s*+:\s*+"function)"')
+#: What starts a call, as a pattern that Python and llguidance both read.
+CALL_OPENINGS = {
+    "hermes": "<tool_call>",
+    "llama_json": r'\{\s*"(?:name|parameters|arguments|type"\s*:\s*"function)"',
+    "qwen_xml": "<tool_call>",
+}
+_TAGGED = re.compile(f"</?think>|{CALL_OPENINGS['hermes']}")
+_BARE = re.compile(f"</?think>|{CALL_OPENINGS['llama_json']}")
 _READERS: dict[str, tuple[re.Pattern[str], Callable[[str, re.Match[str]], _Found]]] = {
     "hermes": (_TAGGED, _hermes),
     "llama_json": (_BARE, _llama_json),

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from groupmesh.v1 import types_pb2 as groupmesh_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgroupmesh/v1/episodes.proto\x12\x0cgroupmesh.v1\x1a\x18groupmesh/v1/types.proto\"+\n\x13\x43laimEpisodeRequest\x12\x14\n\x0cwait_seconds\x18\x01 \x01(\x01\"\x85\x01\n\x14\x43laimEpisodeResponse\x12\x0f\n\x07\x61pi_key\x18\x01 \x01(\t\x12\x10\n\x08\x62\x61se_url\x18\x02 \x01(\t\x12$\n\x06prompt\x18\x03 \x01(\x0b\x32\x14.groupmesh.v1.Prompt\x12\x0e\n\x06worker\x18\x04 \x01(\t\x12\x14\n\x0cidle_seconds\x18\x05 \x01(\x01\"v\n\x14\x46inishEpisodeRequest\x12\x0f\n\x07\x61pi_key\x18\x01 \x01(\t\x12\x13\n\x06reward\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x06\x61nswer\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\r\n\x05\x65rror\x18\x04 \x01(\tB\t\n\x07_rewardB\t\n\x07_answer\"\x17\n\x15\x46inishEpisodeResponse\"W\n\x0b\x43hatRequest\x12\x0f\n\x07\x61pi_key\x18\x01 \x01(\t\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\x12\x17\n\x0fidempotency_key\x18\x03 \x01(\t\x12\x10\n\x08is_retry\x18\x04 \x01(\x08\"6\n\x0c\x43hatResponse\x12\x17\n\x0f\x63ompletion_json\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\"%\n\x15RegisterWorkerRequest\x12\x0c\n\x04port\x18\x01 \x01(\x05\"N\n\x16RegisterWorkerResponse\x12\x12\n\nkey_prefix\x18\x01 \x01(\t\x12\x10\n\x08\x62\x61se_url\x18\x02 \x01(\t\x12\x0e\n\x06worker\x18\x03 \x01(\t2\xc1\x01\n\x0e\x45pisodeService\x12U\n\x0c\x43laimEpisode\x12!.groupmesh.v1.ClaimEpisodeRequest\x1a\".groupmesh.v1.ClaimEpisodeResponse\x12X\n\rFinishEpisode\x12\".groupmesh.v1.FinishEpisodeRequest\x1a#.groupmesh.v1.FinishEpisodeResponse2L\n\x0b\x43hatService\x12=\n\x04\x43hat\x12\x19.groupmesh.v1.ChatRequest\x1a\x1a.groupmesh.v1.ChatResponse2n\n\x0f\x45ndpointService\x12[\n\x0eRegisterWorker\x12#.groupmesh.v1.RegisterWorkerRequest\x1a$.groupmesh.v1.RegisterWorkerResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgroupmesh/v1/episodes.proto\x12\x0cgroupmesh.v1\x1a\x18groupmesh/v1/types.proto\"+\n\x13\x43laimEpisodeRequest\x12\x14\n\x0cwait_seconds\x18\x01 \x01(\x01\"\x85\x01\n\x14\x43laimEpisodeResponse\x12\x0f\n\x07\x61pi_key\x18\x01 \x01(\t\x12\x10\n\x08\x62\x61se_url\x18\x02 \x01(\t\x12$\n\x06prompt\x18\x03 \x01(\x0b\x32\x14.groupmesh.v1.Prompt\x12\x0e\n\x06worker\x18\x04 \x01(\t\x12\x14\n\x0cidle_seconds\x18\x05 \x01(\x01\"v\n\x14\x46inishEpisodeRequest\x12\x0f\n\x07\x61pi_key\x18\x01 \x01(\t\x12\x13\n\x06reward\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x06\x61nswer\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\r\n\x05\x65rror\x18\x04 \x01(\tB\t\n\x07_rewardB\t\n\x07_answer\"\x17\n\x15\x46inishEpisodeResponse\"x\n\x0b\x43hatRequest\x12\x0f\n\x07\x61pi_key\x18\x01 \x01(\t\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\x12\x17\n\x0fidempotency_key\x18\x03 \x01(\t\x12\x10\n\x08is_retry\x18\x04 \x01(\x08\x12\x0c\n\x04path\x18\x05 \x01(\t\x12\x11\n\tuntrained\x18\x06 \x01(\x08\"?\n\x11StreamChatRequest\x12*\n\x07request\x18\x01 \x01(\x0b\x32\x19.groupmesh.v1.ChatRequest\"$\n\x12StreamChatResponse\x12\x0e\n\x06\x65vents\x18\x01 \x01(\t\"6\n\x0c\x43hatResponse\x12\x17\n\x0f\x63ompletion_json\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\"%\n\x15RegisterWorkerRequest\x12\x0c\n\x04port\x18\x01 \x01(\x05\"N\n\x16RegisterWorkerResponse\x12\x12\n\nkey_prefix\x18\x01 \x01(\t\x12\x10\n\x08\x62\x61se_url\x18\x02 \x01(\t\x12\x0e\n\x06worker\x18\x03 \x01(\t2\xc1\x01\n\x0e\x45pisodeService\x12U\n\x0c\x43laimEpisode\x12!.groupmesh.v1.ClaimEpisodeRequest\x1a\".groupmesh.v1.ClaimEpisodeResponse\x12X\n\rFinishEpisode\x12\".groupmesh.v1.FinishEpisodeRequest\x1a#.groupmesh.v1.FinishEpisodeResponse2\x9f\x01\n\x0b\x43hatService\x12=\n\x04\x43hat\x12\x19.groupmesh.v1.ChatRequest\x1a\x1a.groupmesh.v1.ChatResponse\x12Q\n\nStreamChat\x12\x1f.groupmesh.v1.StreamChatRequest\x1a .groupmesh.v1.StreamChatResponse0\x01\x32n\n\x0f\x45ndpointService\x12[\n\x0eRegisterWorker\x12#.groupmesh.v1.RegisterWorkerRequest\x1a$.groupmesh.v1.RegisterWorkerResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,17 +41,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FINISHEPISODERESPONSE']._serialized_start=372
   _globals['_FINISHEPISODERESPONSE']._serialized_end=395
   _globals['_CHATREQUEST']._serialized_start=397
-  _globals['_CHATREQUEST']._serialized_end=484
-  _globals['_CHATRESPONSE']._serialized_start=486
-  _globals['_CHATRESPONSE']._serialized_end=540
-  _globals['_REGISTERWORKERREQUEST']._serialized_start=542
-  _globals['_REGISTERWORKERREQUEST']._serialized_end=579
-  _globals['_REGISTERWORKERRESPONSE']._serialized_start=581
-  _globals['_REGISTERWORKERRESPONSE']._serialized_end=659
-  _globals['_EPISODESERVICE']._serialized_start=662
-  _globals['_EPISODESERVICE']._serialized_end=855
-  _globals['_CHATSERVICE']._serialized_start=857
-  _globals['_CHATSERVICE']._serialized_end=933
-  _globals['_ENDPOINTSERVICE']._serialized_start=935
-  _globals['_ENDPOINTSERVICE']._serialized_end=1045
+  _globals['_CHATREQUEST']._serialized_end=517
+  _globals['_STREAMCHATREQUEST']._serialized_start=519
+  _globals['_STREAMCHATREQUEST']._serialized_end=582
+  _globals['_STREAMCHATRESPONSE']._serialized_start=584
+  _globals['_STREAMCHATRESPONSE']._serialized_end=620
+  _globals['_CHATRESPONSE']._serialized_start=622
+  _globals['_CHATRESPONSE']._serialized_end=676
+  _globals['_REGISTERWORKERREQUEST']._serialized_start=678
+  _globals['_REGISTERWORKERREQUEST']._serialized_end=715
+  _globals['_REGISTERWORKERRESPONSE']._serialized_start=717
+  _globals['_REGISTERWORKERRESPONSE']._serialized_end=795
+  _globals['_EPISODESERVICE']._serialized_start=798
+  _globals['_EPISODESERVICE']._serialized_end=991
+  _globals['_CHATSERVICE']._serialized_start=994
+  _globals['_CHATSERVICE']._serialized_end=1153
+  _globals['_ENDPOINTSERVICE']._serialized_start=1155
+  _globals['_ENDPOINTSERVICE']._serialized_end=1265
 # @@protoc_insertion_point(module_scope)

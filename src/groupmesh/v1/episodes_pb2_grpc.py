@@ -160,6 +160,11 @@ class ChatServiceStub(object):
                 request_serializer=groupmesh_dot_v1_dot_episodes__pb2.ChatRequest.SerializeToString,
                 response_deserializer=groupmesh_dot_v1_dot_episodes__pb2.ChatResponse.FromString,
                 _registered_method=True)
+        self.StreamChat = channel.unary_stream(
+                '/groupmesh.v1.ChatService/StreamChat',
+                request_serializer=groupmesh_dot_v1_dot_episodes__pb2.StreamChatRequest.SerializeToString,
+                response_deserializer=groupmesh_dot_v1_dot_episodes__pb2.StreamChatResponse.FromString,
+                _registered_method=True)
 
 
 class ChatServiceServicer(object):
@@ -173,6 +178,13 @@ class ChatServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StreamChat(self, request, context):
+        """Does the same for a request that streams.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ChatServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -180,6 +192,11 @@ def add_ChatServiceServicer_to_server(servicer, server):
                     servicer.Chat,
                     request_deserializer=groupmesh_dot_v1_dot_episodes__pb2.ChatRequest.FromString,
                     response_serializer=groupmesh_dot_v1_dot_episodes__pb2.ChatResponse.SerializeToString,
+            ),
+            'StreamChat': grpc.unary_stream_rpc_method_handler(
+                    servicer.StreamChat,
+                    request_deserializer=groupmesh_dot_v1_dot_episodes__pb2.StreamChatRequest.FromString,
+                    response_serializer=groupmesh_dot_v1_dot_episodes__pb2.StreamChatResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -210,6 +227,33 @@ class ChatService(object):
             '/groupmesh.v1.ChatService/Chat',
             groupmesh_dot_v1_dot_episodes__pb2.ChatRequest.SerializeToString,
             groupmesh_dot_v1_dot_episodes__pb2.ChatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StreamChat(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/groupmesh.v1.ChatService/StreamChat',
+            groupmesh_dot_v1_dot_episodes__pb2.StreamChatRequest.SerializeToString,
+            groupmesh_dot_v1_dot_episodes__pb2.StreamChatResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -33,6 +33,7 @@ class GenerateRequest(google.protobuf.message.Message):
     MEDIA_FIELD_NUMBER: builtins.int
     MEDIA_URI_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
+    GRAMMAR_FIELD_NUMBER: builtins.int
     seed: builtins.int
     """The same seed, context and weights give the same tokens, up to rounding."""
     session: builtins.str
@@ -54,6 +55,10 @@ class GenerateRequest(google.protobuf.message.Message):
     prompt_logprobs: builtins.int
     """For how many of the context's last tokens to report logprobs. The first has none. It takes
     no `media` or `chunk_tokens`, and allows a `max_tokens` of 0.
+    """
+    grammar: builtins.str
+    """A grammar in llguidance's Lark syntax, of at most 256 KiB, which masks the tokens that would
+    break it. A stream with one is not moved to another engine: it ends with ABORTED.
     """
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -93,9 +98,10 @@ class GenerateRequest(google.protobuf.message.Message):
         media: collections.abc.Iterable[groupmesh.v1.types_pb2.Media] | None = ...,
         media_uri: builtins.str = ...,
         prompt_logprobs: builtins.int = ...,
+        grammar: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["policy", b"policy", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk_tokens", b"chunk_tokens", "engine", b"engine", "group", b"group", "group_size", b"group_size", "media", b"media", "media_uri", b"media_uri", "model", b"model", "policy", b"policy", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "seed", b"seed", "session", b"session", "stop_token_ids", b"stop_token_ids", "team", b"team", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk_tokens", b"chunk_tokens", "engine", b"engine", "grammar", b"grammar", "group", b"group", "group_size", b"group_size", "media", b"media", "media_uri", b"media_uri", "model", b"model", "policy", b"policy", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "seed", b"seed", "session", b"session", "stop_token_ids", b"stop_token_ids", "team", b"team", "token_ids", b"token_ids"]) -> None: ...
 
 global___GenerateRequest = GenerateRequest
 
@@ -112,19 +118,22 @@ class GenerateResponse(google.protobuf.message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     TOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: builtins.int
+    CONSTRAINED_FIELD_NUMBER: builtins.int
     finish_reason: groupmesh.v1.types_pb2.FinishReason.ValueType
     """Set on the last response."""
     cached_tokens: builtins.int
     """On the last response: how many of the context's tokens did not have to be computed."""
     engine: builtins.str
     """On a gateway's last response: an opaque name for the engine."""
+    constrained: builtins.bool
+    """True if the request's grammar was applied. An engine without that feature samples freely."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The tokens since the last response."""
 
     @property
     def logprobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """One for each token: after temperature, top_k and top_p, or the model's own if greedy."""
+        """One for each token: after the grammar, and unless greedy after temperature, top_k and top_p."""
 
     @property
     def policy(self) -> groupmesh.v1.types_pb2.PolicyVersion:
@@ -154,9 +163,10 @@ class GenerateResponse(google.protobuf.message.Message):
         prompt_logprobs: collections.abc.Iterable[builtins.float] | None = ...,
         top_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         top_logprobs: collections.abc.Iterable[builtins.float] | None = ...,
+        constrained: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["policy", b"policy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "engine", b"engine", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "policy", b"policy", "prompt_logprobs", b"prompt_logprobs", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs", "top_token_ids", b"top_token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "constrained", b"constrained", "engine", b"engine", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "policy", b"policy", "prompt_logprobs", b"prompt_logprobs", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs", "top_token_ids", b"top_token_ids"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
 

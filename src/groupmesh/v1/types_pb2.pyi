@@ -295,10 +295,13 @@ class Sampled(google.protobuf.message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: builtins.int
     TEACHER_LOGPROBS_FIELD_NUMBER: builtins.int
     GIVEN_FIELD_NUMBER: builtins.int
+    GRAMMAR_FIELD_NUMBER: builtins.int
     finish_reason: global___FinishReason.ValueType
     """Why the segment ended."""
     given: builtins.bool
     """True if the tokens are a row's target. Nothing sampled them, so there are no logprobs."""
+    grammar: builtins.int
+    """Which of the trajectory's `grammars` masked the tokens, from 1. 0 for none."""
     @property
     def logprobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """One for each token, under the distribution that it was drawn from."""
@@ -329,9 +332,10 @@ class Sampled(google.protobuf.message.Message):
         top_logprobs: collections.abc.Iterable[builtins.float] | None = ...,
         teacher_logprobs: collections.abc.Iterable[builtins.float] | None = ...,
         given: builtins.bool = ...,
+        grammar: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["policy", b"policy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "given", b"given", "logprobs", b"logprobs", "policy", b"policy", "teacher_logprobs", b"teacher_logprobs", "top_logprobs", b"top_logprobs", "top_token_ids", b"top_token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "given", b"given", "grammar", b"grammar", "logprobs", b"logprobs", "policy", b"policy", "teacher_logprobs", b"teacher_logprobs", "top_logprobs", b"top_logprobs", "top_token_ids", b"top_token_ids"]) -> None: ...
 
 global___Sampled = Sampled
 
@@ -489,6 +493,7 @@ class Trajectory(google.protobuf.message.Message):
     TOOL_SECONDS_FIELD_NUMBER: builtins.int
     UNTRACKED_TOKENS_FIELD_NUMBER: builtins.int
     REWRITTEN_FIELD_NUMBER: builtins.int
+    GRAMMARS_FIELD_NUMBER: builtins.int
     response: builtins.str
     """The final answer, which scorers judge: as a rule the last reply, without special tokens."""
     stop_reason: global___FinishReason.ValueType
@@ -527,6 +532,10 @@ class Trajectory(google.protobuf.message.Message):
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
         """What followed the prompt in the last conversation. Empty if that is only the response."""
 
+    @property
+    def grammars(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those that its segments were sampled under. The trainer applies the same masks."""
+
     def __init__(
         self,
         *,
@@ -545,9 +554,10 @@ class Trajectory(google.protobuf.message.Message):
         tool_seconds: builtins.float = ...,
         untracked_tokens: builtins.int = ...,
         rewritten: builtins.bool = ...,
+        grammars: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_agent_reward", b"_agent_reward", "agent_reward", b"agent_reward", "reward", b"reward"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_agent_reward", b"_agent_reward", "agent_reward", b"agent_reward", "events", b"events", "generation_seconds", b"generation_seconds", "info_json", b"info_json", "messages", b"messages", "response", b"response", "reward", b"reward", "rewritten", b"rewritten", "seconds", b"seconds", "sequences", b"sequences", "stop_reason", b"stop_reason", "tool_seconds", b"tool_seconds", "transcript", b"transcript", "turns", b"turns", "untracked_tokens", b"untracked_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_agent_reward", b"_agent_reward", "agent_reward", b"agent_reward", "events", b"events", "generation_seconds", b"generation_seconds", "grammars", b"grammars", "info_json", b"info_json", "messages", b"messages", "response", b"response", "reward", b"reward", "rewritten", b"rewritten", "seconds", b"seconds", "sequences", b"sequences", "stop_reason", b"stop_reason", "tool_seconds", b"tool_seconds", "transcript", b"transcript", "turns", b"turns", "untracked_tokens", b"untracked_tokens"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_agent_reward", b"_agent_reward"]) -> typing.Literal["agent_reward"] | None: ...
 
 global___Trajectory = Trajectory

@@ -1,6 +1,7 @@
 """What every engine does, through a real engine process. GROUPMESH_TEST_VLLM adds vLLM."""
 
 import asyncio
+import json
 import shutil
 from types import SimpleNamespace
 
@@ -10,16 +11,18 @@ from grpc import StatusCode
 from grpc.aio import AioRpcError
 
 from groupmesh import rpc
+from groupmesh.models.chat import ChatFormat
+from groupmesh.tools.constraints import ToolChoice, reply_grammar
 from groupmesh.v1 import engines_pb2
 from groupmesh.v1 import types_pb2 as pb
 from groupmesh.v1.engines_pb2_grpc import EngineServiceStub
 from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
-from groupmesh_trainer.data.sample import Branch, Sample
 from tests.support.builders import make_config, random_groups
 from tests.support.engines import ENGINES, WIDE_HEADS, engine_process
 from tests.support.gradients import make_learner
-from tests.support.models import VOCABULARY, make_model, plain_log_probs, plain_model
+from tests.support.models import TURN_END, VOCABULARY, make_model, plain_log_probs, plain_model
+from tests.support.schedulers import gap
 
 SAMPLING = {"temperature": 1, "top_p": 1, "max_tokens": 5, "top_k": 0, "top_logprobs": 0}
 # Longer than a block of either prefix cache.
@@ -62,12 +65,6 @@ async def engine(process):
         )
 
 
-def gap(learner, prompt, result):
-    branch = Branch(tuple(prompt), tuple(result.token_ids), tuple(range(len(result.token_ids))))
-    ours = torch.tensor(learner.forward([Sample((branch,))])[0])
-    return (ours - torch.tensor(result.logprobs)).abs().max()
-
-
 def trainer(engine, tmp_path, lora, **dotted):
     learner = make_learner(
         engine.model, trainer__lora=lora, trainer__learning_rate=0.01, engine__probe=True, **dotted
@@ -100,6 +97,32 @@ async def test_top_k_is_renormalised_as_the_trainer_does(engine, top_p):
     learner = make_learner(engine.model, trainer__lora=None, rollout__top_k=5, rollout__top_p=top_p)
     result = await engine.sample([5, 6], top_k=5, top_p=top_p, max_tokens=30)
     assert gap(learner, [5, 6], result) < 2e-3
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0.6, "top_p": 0.8, "top_k": 20}])
+async def test_a_grammars_mask_is_renormalised_as_the_trainer_does(engine, settings):
+    chat, text = ChatFormat(engine.model), {"type": "string", "maxLength": 8}
+    schema = {"type": "array", "items": text, "minItems": 2, "maxItems": 2}
+    grammar = reply_grammar(chat, "hermes", schema, [], ToolChoice(), "none")
+    fields = {"stop_token_ids": chat.stop_ids, "max_tokens": 200, **settings}
+    free, *results = await asyncio.gather(
+        engine.sample([5, 6], **fields),
+        *(engine.sample([5, 6], seed=seed, grammar=grammar, **fields) for seed in range(4)),
+    )
+    rollout = {f"rollout__{key}": value for key, value in settings.items()}
+    learner = make_learner(engine.model, trainer__lora=None, **rollout)
+    assert not free.constrained and gap(learner, [5, 6], free) < 1e-3
+    for result in results:
+        assert result.constrained and result.token_ids[-1] == TURN_END
+        assert len(json.loads(chat.decode(result.token_ids))) == 2
+        assert gap(learner, [5, 6], result, grammar) < 1e-3 < 1 < gap(learner, [5, 6], result)
+
+
+@pytest.mark.parametrize("grammar", ["start: nothing", "x" * 2**19], ids=["bad", "large"])
+async def test_a_grammar_that_cannot_be_used_is_refused(engine, grammar):
+    with pytest.raises(AioRpcError, match="rammar") as caught:
+        await engine.sample(grammar=grammar)
+    assert caught.value.code() == StatusCode.INVALID_ARGUMENT
 
 
 @pytest.mark.parametrize("top_k", [0, 2])

@@ -23,6 +23,7 @@ from groupmesh.v1.runs_pb2_grpc import RunServiceServicer
 from groupmesh_services.gateway.latest_policy import LatestPolicy
 from groupmesh_services.reward.judge import ServerOracle
 from groupmesh_services.server.access import ADMIN
+from groupmesh_services.server.apis import CHAT_COMPLETIONS
 from groupmesh_services.server.serving import start_server
 from tests.support.agents import ScriptedModel
 from tests.support.builders import settings
@@ -162,9 +163,10 @@ async def test_what_is_not_honoured_is_refused_by_name(start):
     mesh = await start(rollout__max_turns=1)
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
     for parameter, given in [
-        ("response_format", {"response_format": {"type": "json_object"}}),
+        ("response_format", {"response_format": {"type": "json_schema"}}),
         ("tool_choice", {"tool_choice": "required"}),
-        ("n", {"n": 2}),
+        ("n", {"n": 0}),
+        ("presence_penalty", {"presence_penalty": 1}),
         ("temperature", {"temperature": 0}),
         ("top_k", {"extra_body": {"top_k": 3}}),
         ("messages.0.content", {"messages": image}),
@@ -212,7 +214,8 @@ async def test_a_served_run_never_repeats_a_calls_id_and_takes_a_top_p_of_zero(t
     server, port = await start_server("127.0.0.1:0", Runs())
     try:
         latest = LatestPolicy(gateway, f"127.0.0.1:{port}")
-        replies = [await latest.complete(ADMIN, "", given, "") for _ in range(2)]
+        answers = [await latest.answer(ADMIN, "", CHAT_COMPLETIONS, given, "") for _ in range(2)]
+        replies = [json.loads(text) for answer in answers async for text in answer.read()]
     finally:
         await server.stop(None)
     ids = {call["id"] for reply in replies for call in reply["choices"][0]["message"]["tool_calls"]}

@@ -10,7 +10,7 @@ from groupmesh.protocol.trajectories import sampled_segments, scored, sound
 from groupmesh.v1 import types_pb2 as pb
 from groupmesh.vision.patches import Token, with_patches
 from groupmesh_trainer.algorithms.corrections import overlong_penalty
-from groupmesh_trainer.data.sample import Branch, Sample
+from groupmesh_trainer.data.sample import Branch, Constraint, Sample
 
 
 def shaped_reward(trajectory: pb.Trajectory, config: Config) -> float:
@@ -36,7 +36,8 @@ def to_samples(groups: Sequence[pb.Group], config: Config) -> list[list[Sample]]
 
 
 def _sample(trajectory: pb.Trajectory, config: Config) -> Sample:
-    branches = tuple(branch for branch in map(_branch, trajectory.sequences) if branch.targets)
+    every = (_branch(sequence, trajectory.grammars) for sequence in trajectory.sequences)
+    branches = tuple(branch for branch in every if branch.targets)
     if config.algorithm.is_supervised:
         return Sample(branches)
     turns = [segment.sampled for segment in sampled_segments(trajectory)]
@@ -54,13 +55,18 @@ def _sample(trajectory: pb.Trajectory, config: Config) -> Sample:
     return replace(sample, top_token_ids=ids.tolist(), top_log_probs=log_probs.tolist())
 
 
-def _branch(sequence: pb.Sequence) -> Branch:
+def _branch(sequence: pb.Sequence, grammars: Sequence[str]) -> Branch:
     prompt, *rest = sequence.segments
     tokens: list[Token] = []
     targets: list[int] = []
+    constraints = []
     for segment in rest:
         if segment.HasField("sampled"):
-            targets += range(len(tokens), len(tokens) + len(segment.token_ids))
+            span = len(tokens), len(tokens) + len(segment.token_ids)
+            targets += range(*span)
+            if number := segment.sampled.grammar:
+                constraints.append(Constraint(grammars[number - 1], *span))
         tokens += with_patches(segment.token_ids, segment.media)
     end = targets[-1] + 1 if targets else 0
-    return Branch(with_patches(prompt.token_ids, prompt.media), tuple(tokens[:end]), tuple(targets))
+    start = with_patches(prompt.token_ids, prompt.media)
+    return Branch(start, tuple(tokens[:end]), tuple(targets), tuple(constraints))

@@ -2,10 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from groupmesh.vision.patches import Token
 
 Column = Sequence[float]
+
+
+class Constraint(NamedTuple):
+    """A grammar masked the sampling of a branch's tokens from `start` up to `end`."""
+
+    grammar: str
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -17,6 +26,7 @@ class Branch:
     tokens: tuple[Token, ...]
     #: These index the `tokens` that have a loss. The rest, such as tool output, are only context.
     targets: tuple[int, ...]
+    constraints: tuple[Constraint, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

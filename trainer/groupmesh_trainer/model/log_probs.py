@@ -1,6 +1,7 @@
 """Computes a model's logprobs of the targets, under the distribution that the sampler used."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,9 +10,12 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from groupmesh.memory.sizing import KEPT_LOGITS, logit_rows
+from groupmesh.models.grammars import Grammars
+from groupmesh.models.token_masks import stack_masks
 from groupmesh.vision.encoder import EncodedInputs, embed, position_ids, positions
 from groupmesh.vision.patches import Token
 from groupmesh_trainer.data.sample import Branch
+from groupmesh_trainer.model.constraints import target_masks
 from groupmesh_trainer.model.distribution import Distribution
 from groupmesh_trainer.model.fused.decoder import FusedDecoder
 from groupmesh_trainer.model.fused.head import LogProbs
@@ -19,7 +23,7 @@ from groupmesh_trainer.model.packing import Pack
 from groupmesh_trainer.model.vision import VisionInputs
 
 _Head = Callable[[Tensor], Tensor]
-_Measure = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+_Measure = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class LogProbModel(torch.nn.Module):
@@ -33,9 +37,10 @@ class LogProbModel(torch.nn.Module):
         vision: VisionInputs | None,
         fused: FusedDecoder | None,
         flash: bool,
+        grammars: Grammars,
     ) -> None:
         super().__init__()
-        self._fused, self._flash = fused, flash
+        self._fused, self._flash, self._grammars = fused, flash, grammars
         self.model, self._device, self._packed, self.vision = model, device, packed, vision
         self._axes = vision.encoder.family.axes if vision else 1
 
@@ -52,32 +57,38 @@ class LogProbModel(torch.nn.Module):
         targets = torch.tensor([b.tokens[i] for b in branches for i in b.targets], device=device)
         if others:
             targets = torch.cat([targets[:, None], torch.tensor(others, device=device)], 1)
+        vocabulary = 1 if distribution.is_value else model.get_input_embeddings().num_embeddings
+        mask_ids = targets.new_zeros(len(targets))
+        is_sampled = not (distribution.is_value or distribution.greedy)
+        if is_sampled and any(branch.constraints for branch in branches):
+            masks, indices = target_masks(branches, self._grammars)
+            distribution = replace(distribution, masks=stack_masks(masks, vocabulary, device))
+            mask_ids = targets.new_tensor(indices)
         head: _Head
         copies = None
         if self._packed:
             states, predictors = self._packed_states(branches, encoded)
             # Samples that have not yet parted have the same logprob, which is computed once.
-            keys = torch.cat([predictors[:, None], targets.view(len(targets), -1)], 1)
+            keys = torch.column_stack([predictors, mask_ids, targets])
             keys, copies = keys.unique(dim=0, return_inverse=True)
             states, head = states.index_select(0, keys[:, 0]), model.lm_head
-            targets = keys[:, 1:].contiguous() if others else keys[:, 1].contiguous()
+            mask_ids, targets = keys[:, 1], (keys[:, 2:] if others else keys[:, 2]).contiguous()
         else:
             states, head = self._padded_logits(branches, encoded), torch.nn.Identity()
 
-        vocabulary = 1 if distribution.is_value else model.get_input_embeddings().num_embeddings
         rows = logit_rows(vocabulary, device.type)
         measure = self._measurer(head, distribution, len(targets) * vocabulary, bool(others))
-        parts = list(map(measure, states.split(rows), targets.split(rows)))
+        parts = list(map(measure, states.split(rows), targets.split(rows), mask_ids.split(rows)))
         log_probs, entropy = (torch.cat(column) for column in zip(*parts, strict=True))
         return (log_probs, entropy) if copies is None else (log_probs[copies], entropy[copies])
 
     def _measurer(
         self, head: _Head, distribution: Distribution, logits: int, has_others: bool
     ) -> _Measure:
-        """Returns a function from hidden states and their targets to logprobs and entropies."""
+        """Returns a function from hidden states, targets and mask ids to logprobs and entropies."""
 
-        def plainly(chunk: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-            return distribution.measure(head(chunk), targets)
+        def plainly(chunk: Tensor, targets: Tensor, mask_ids: Tensor) -> tuple[Tensor, Tensor]:
+            return distribution.measure(head(chunk), targets, mask_ids)
 
         if not torch.is_grad_enabled():
             return plainly
@@ -85,9 +96,9 @@ class LogProbModel(torch.nn.Module):
             distribution.entropy_gradient or distribution.is_value or has_others
         ):
             weight = self.model.lm_head.weight
-            return lambda chunk, targets: LogProbs.apply(chunk, targets, weight, distribution)
+            return lambda *given: LogProbs.apply(*given, weight, distribution)
         if logits > KEPT_LOGITS:
-            return lambda chunk, targets: checkpoint(plainly, chunk, targets, use_reentrant=False)
+            return lambda *given: checkpoint(plainly, *given, use_reentrant=False)
         return plainly
 
     def _embed(self, tokens: Sequence[Token], encoded: EncodedInputs) -> Tensor:

@@ -16,6 +16,7 @@ from groupmesh.errors import UserError
 from groupmesh.formats.policies import seal_policy, weights_file
 from groupmesh.models.architecture import is_plain_decoder
 from groupmesh.models.files import locate_model
+from groupmesh.models.grammars import Grammars
 from groupmesh.models.loading import load_model, pick_dtype
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_FULL, WEIGHTS_KIND_LORA, PolicyVersion
@@ -50,7 +51,7 @@ class Policy:
         if critic or config.algorithm.is_supervised:
             self._distribution = Distribution(1, 1, is_value=critic)
         folder, lora = locate_model(config.model, config.model_revision), config.trainer.lora
-        self._family = family_of(folder, config.vision.family)
+        self._family, self._grammars = family_of(folder, config.vision.family), Grammars.of(folder)
         directory = RunDirectory(Path(config.output_dir))
         self._media, start = directory.media, directory.start if config.start_from else None
         self.model = self._load(folder, self.dtype if lora else torch.float32)
@@ -161,7 +162,9 @@ class Policy:
 
     def _log_prob_model(self, model: Any, fused: FusedDecoder | None = None) -> LogProbModel:
         vision = VisionInputs(model, self._family, self._media) if self._family else None
-        module = LogProbModel(model, self.device, self.packed, vision, fused, self.flash)
+        module = LogProbModel(
+            model, self.device, self.packed, vision, fused, self.flash, self._grammars
+        )
         if self.sharded:
             layered = model.get_decoder() if vision else model
             sharding.shard(module, layered, self.ranks, self.dtype)

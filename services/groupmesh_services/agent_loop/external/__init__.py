@@ -1,1 +1,1 @@
-"""Agents outside the worker, which reach the model through the OpenAI-compatible endpoint."""
+"""Agents outside the worker, which reach the model through the gateway's HTTP endpoint."""

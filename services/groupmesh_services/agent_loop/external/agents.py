@@ -18,6 +18,7 @@ from groupmesh_services.agent_loop.external.lobby import Lobby
 from groupmesh_services.agent_loop.external.session import Session
 
 _ANSWER_BYTES, _ERROR_BYTES = 2**20, 500
+_ANTHROPIC_SETTINGS = ("API_KEY", "AUTH_TOKEN", "BASE_URL")
 
 
 @dataclass
@@ -51,7 +52,18 @@ class CommandAgent(ExternalAgent):
             "OPENAI_API_BASE": self.lobby.base_url,  # LangChain prefers this name.
             "OPENAI_API_KEY": session.key,
             "OPENAI_MODEL": config.model,
+            # Or the Agents SDK would send each episode and its key to OpenAI.
+            "OPENAI_AGENTS_DISABLE_TRACING": "1",
         }
+        # An agent that has its own key may use Anthropic's models as judges or as users.
+        has_own = any(environment.get(f"ANTHROPIC_{name}") for name in _ANTHROPIC_SETTINGS)
+        if not has_own if config.external.anthropic is None else config.external.anthropic:
+            environment.pop("ANTHROPIC_AUTH_TOKEN", None)
+            environment |= {
+                "ANTHROPIC_BASE_URL": self.lobby.base_url.removesuffix("/v1"),
+                "ANTHROPIC_API_KEY": session.key,
+                "ANTHROPIC_MODEL": config.model,
+            }
         with (
             tempfile.TemporaryFile() as output,
             tempfile.TemporaryFile() as errors,

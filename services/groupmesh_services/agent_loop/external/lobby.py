@@ -4,7 +4,7 @@ import asyncio
 import math
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 
 import grpc
 from cachetools import FIFOCache
@@ -98,8 +98,16 @@ class Lobby(EpisodeServiceServicer, ChatServiceServicer):
     async def Chat(self, request: pb.ChatRequest, context: Context) -> pb.ChatResponse:
         async with as_status(context):
             session = self._live(request.api_key, grpc.StatusCode.UNAUTHENTICATED)
-            completion = await session.chat(request) if request.body else ""
-            return pb.ChatResponse(completion_json=completion, model=session.episode.config.model)
+            parts = [part async for part in session.answer(request).read()] if request.body else []
+            model = session.episode.config.model
+            return pb.ChatResponse(completion_json="".join(parts), model=model)
+
+    async def StreamChat(self, request: pb.StreamChatRequest, context: Context) -> None:
+        async with as_status(context):
+            session = self._live(request.request.api_key, grpc.StatusCode.UNAUTHENTICATED)
+            async with aclosing(session.answer(request.request).read()) as parts:
+                async for events in parts:
+                    await context.write(pb.StreamChatResponse(events=events))
 
     def _live(self, key: str, code: grpc.StatusCode) -> Session:
         if (session := self._sessions.get(key)) is None or session.ended.done():

@@ -2,37 +2,38 @@
 
 import asyncio
 import hashlib
-import json
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import grpc
 
-from groupmesh.agents import Episode, OutOfBudget, OverlongPrompt
+from groupmesh.agents import Episode, OutOfBudget, OverlongPrompt, Reply
 from groupmesh.media.intake import Intake
 from groupmesh.v1.episodes_pb2 import ChatRequest
-from groupmesh_services.server import openai_shapes
+from groupmesh_services.server import apis
+from groupmesh_services.server.apis.answer import Answer, OnDelta, chat_options
+from groupmesh_services.server.apis.exchange import Call, Exchange, Memory, Setting
+from groupmesh_services.server.apis.reading import bad, out_of_room, read_body
+from groupmesh_services.server.statuses import require
+
+# How long a stream that has lost its reader may take to reach its next token.
+_LAST_TOKEN_SECONDS = 5
 
 
 class Abandoned(Exception):
     """The episode starts again from nothing."""
 
 
-@dataclass
-class _Sample:
-    task: asyncio.Task[str]
-    # Callers who have the reply, or are still waiting for it.
-    takers: int = 0
-
-
 class Session:
     def __init__(self, episode: Episode, key: str, intake: Intake | None) -> None:
-        self.episode, self.key, self._config, self._intake = episode, key, episode.config, intake
-        self.is_out_of_budget = False
+        self.episode, self.key, self._config = episode, key, episode.config
+        self.is_out_of_budget = self.has_reasoned = False
         #: Resolved when the episode is finished, or with a fault of the mesh.
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._samples: dict[bytes, _Sample] = {}
-        self._running: set[asyncio.Task[str]] = set()
+        self._setting = Setting(self._config.model, intake, Memory())
+        self._answers: dict[bytes, Answer] = {}
+        self._running: dict[asyncio.Task[None], Answer] = {}
         self._active = time.monotonic()
 
     async def wait(self) -> None:
@@ -45,51 +46,77 @@ class Session:
         self.ended.result()
 
     async def close(self) -> None:
-        for task in self._running:
-            task.cancel()
-        await asyncio.gather(*self._running, return_exceptions=True)
+        if tasks := list(self._running):
+            for answer in self._running.values():
+                answer.abandon()
+            try:
+                await asyncio.wait(tasks, timeout=_LAST_TOKEN_SECONDS)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def chat(self, request: ChatRequest) -> str:
-        """The same request again is a new sample, unless it says that it is a retry or nobody
-        got the first reply. Sampling goes on when a caller leaves, so that a retry finds it."""
-        name = hashlib.sha256(request.idempotency_key.encode() + request.body).digest()
-        sample = self._samples.get(name)
-        is_repeat = sample and (request.is_retry or request.idempotency_key or not sample.takers)
-        if sample is None or not is_repeat:
-            sample = self._samples[name] = _Sample(
-                asyncio.create_task(self._complete(request.body))
-            )
-            self._running.add(sample.task)
-            sample.task.add_done_callback(self._settle)
-        sample.takers += 1
-        try:
-            return await asyncio.shield(sample.task)
-        except asyncio.CancelledError:
-            sample.takers -= 1
-            raise
+    def answer(self, request: ChatRequest) -> Answer:
+        """The same request again is a new sample, unless it says that it is a retry."""
+        path = request.path or apis.CHAT_COMPLETIONS
+        require(path in apis.ROUTES, "path: no such route")
+        asked = f"{path} {request.untrained} {request.idempotency_key} ".encode() + request.body
+        name = hashlib.sha256(asked).digest()
+        earlier = self._answers.get(name)
+        if earlier and earlier.can_repeat and (request.is_retry or request.idempotency_key):
+            return earlier
+        read, model = partial(self._read, path, request.body), _Caller(self, request.untrained)
+        answer = self._answers[name] = Answer(path, read, model)
+        self._running[answer.task] = answer
+        answer.task.add_done_callback(self._settle)
+        return answer
 
-    def _settle(self, task: asyncio.Task[str]) -> None:
-        self._running.discard(task)
+    def _settle(self, task: asyncio.Task[None]) -> None:
+        del self._running[task]
         self._active = time.monotonic()
         error = None if task.cancelled() else task.exception()
         if isinstance(error, grpc.aio.AioRpcError) and not self.ended.done():
             self.ended.set_exception(error)
 
-    async def _complete(self, body: bytes) -> str:
-        given, rollout = openai_shapes.read_body(body), self._config.rollout
-        if self._intake:
-            call = await asyncio.to_thread(openai_shapes.read_call, given, self._intake)
-        else:
-            call = openai_shapes.read_call(given)
-        for key, value in call.sampling.items():
-            if value != getattr(rollout, key, None) and self._config.external.sampling == "refuse":
-                problem = "the run sets it. Leave it out, or set external.sampling to override"
-                raise openai_shapes.bad(key, problem)
+    async def _read(self, path: str, body: bytes) -> Exchange:
+        read = partial(apis.ROUTES[path], read_body(body), self._setting)
+        return await asyncio.to_thread(read) if self._setting.intake else read()
+
+
+@dataclass(frozen=True)
+class _Caller:
+    """Puts one request's calls to the episode."""
+
+    session: Session
+    untrained: bool
+
+    async def reply(self, call: Call, on_delta: OnDelta | None) -> Reply:
+        session, config = self.session, self.session.episode.config
+        train = not self.untrained and call.model not in config.external.untrained_models
+        for key, value in call.sampling.items() if train else ():
+            if value != getattr(config.rollout, key, None) and config.external.sampling == "refuse":
+                raise bad(
+                    key, "the run sets it. Leave it out, or set external.sampling to override"
+                )
+        options = chat_options(self._with_reasoning_apart(call), on_delta)
         try:
-            reply = await self.episode.chat(
-                call.messages, tools=call.tools, max_tokens=call.max_tokens, stop=call.stop
+            reply = await session.episode.chat(
+                **options, train=train, sampling=None if train else call.sampling
             )
         except (OutOfBudget, OverlongPrompt) as error:
-            self.is_out_of_budget |= isinstance(error, OutOfBudget)
-            raise openai_shapes.out_of_room(str(error)) from None
-        return json.dumps(openai_shapes.completion(reply, self._config.model))
+            session.is_out_of_budget |= isinstance(error, OutOfBudget)
+            raise out_of_room(str(error)) from None
+        session.has_reasoned |= reply.content != reply.message["content"]
+        return reply
+
+    async def count_tokens(self, call: Call) -> int:
+        messages = self._with_reasoning_apart(call).messages
+        return await self.session.episode.count_tokens(messages, tools=call.tools)
+
+    def _with_reasoning_apart(self, call: Call) -> Call:
+        """Marks earlier replies as having their reasoning apart, though a client dropped it."""
+        if not self.session.has_reasoned:
+            return call
+        apart = {"reasoning_content": ""}
+        messages = [apart | m if m["role"] == "assistant" else m for m in call.messages]
+        return replace(call, messages=messages)

@@ -7,13 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import grpc
 import torch
+from llguidance import LLMatcher
 
 from groupmesh.config import Config
 from groupmesh.engines import Engine
 from groupmesh.errors import GroupmeshError, describe
 from groupmesh.memory.advice import ENGINE_ADVICE
 from groupmesh.models.cuda import out_of_memory_errors, use_device
+from groupmesh.models.grammars import GrammarError, Grammars
 from groupmesh.models.loading import load_model, one_thread, pick_device, pick_dtype
 from groupmesh.protocol.sampling import FEATURES
 from groupmesh.v1.engines_pb2 import EngineStatus
@@ -35,6 +38,7 @@ class BuiltInEngine(Engine):
         self._config, self._index = config, index
         # One thread does all of the torch work, because each that computes gets its own pool.
         self._thread = ThreadPoolExecutor(1)
+        self._grammars = Grammars.of(model)
         self._running: asyncio.Future[None] | None = None
 
     async def start(self) -> None:
@@ -48,7 +52,10 @@ class BuiltInEngine(Engine):
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateResponse, None]:
         loop = asyncio.get_running_loop()
         results: asyncio.Queue[GenerateResponse | Refusal] = asyncio.Queue()
-        job = Job(request, lambda result: loop.call_soon_threadsafe(results.put_nowait, result))
+        matcher = await self._matcher(request.grammar)
+        job = Job(
+            request, lambda sent: loop.call_soon_threadsafe(results.put_nowait, sent), matcher
+        )
         self.scheduler.submit(job)
         try:
             while True:
@@ -70,6 +77,13 @@ class BuiltInEngine(Engine):
         if self._running:
             self.scheduler.stop()
             await asyncio.wait([self._running])
+
+    async def _matcher(self, grammar: str) -> LLMatcher | None:
+        """Compiles outside the scheduler's thread, so that a large grammar holds up no batch."""
+        try:
+            return await asyncio.to_thread(self._grammars.matcher, grammar) if grammar else None
+        except GrammarError as error:
+            raise Refusal(grpc.StatusCode.INVALID_ARGUMENT, f"grammar: {error}") from None
 
     async def _between_batches(self, work: Callable[[], Any]) -> None:
         await asyncio.wrap_future(self.scheduler.call(work))

@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 
+import grpc
 import numpy as np
+from llguidance import LLMatcher
 
+from groupmesh.models.grammars import GrammarError
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.types_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from groupmesh.vision.encoder import EncodedInputs
@@ -15,8 +18,12 @@ from groupmesh_services.server.statuses import Refusal
 
 class Job:
     def __init__(
-        self, request: GenerateRequest, deliver: Callable[[GenerateResponse | Refusal], object]
+        self,
+        request: GenerateRequest,
+        deliver: Callable[[GenerateResponse | Refusal], object],
+        matcher: LLMatcher | None = None,
     ) -> None:
+        self._matcher, self.mask = matcher, matcher.compute_bitmask() if matcher else None
         self.prompt = with_patches(request.token_ids, request.media)
         self.media_uri, self.visuals = request.media_uri, list(map(VisualInput.of, request.media))
         #: Filled just before its prefill.
@@ -62,6 +69,13 @@ class Job:
             chunk.finish_reason = FINISH_REASON_STOP
         elif not self._left:
             chunk.finish_reason = FINISH_REASON_LENGTH
+        elif self._matcher:
+            self._matcher.consume_token(token)
+            self.mask = self._matcher.compute_bitmask()
+            if self._matcher.is_error():
+                error = GrammarError.of(self._matcher.get_error())
+                self.fail(Refusal(grpc.StatusCode.INVALID_ARGUMENT, f"grammar: {error}"))
+                return
         if chunk.finish_reason:
             self.done, chunk.cached_tokens = True, self.cached_tokens
         if chunk.finish_reason or len(chunk.token_ids) == self._chunk_tokens:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from groupmesh.models.cuda import to_device
 from groupmesh.models.nucleus import outside_nucleus, outside_top_k
+from groupmesh.models.token_masks import logit_bias, stack_masks
 from groupmesh.protocol.sampling import IMPOSSIBLE
 from groupmesh.vision.patches import Token
 
@@ -21,6 +22,8 @@ class Draws(Protocol):
     top_k: int
     top_logprobs: int
     random: np.random.Generator
+    #: The tokens that its grammar allows next, if it has one.
+    mask: bytes | None
 
 
 class Draw(NamedTuple):
@@ -34,6 +37,8 @@ class Draw(NamedTuple):
 def sample(logits: Tensor, rows: Sequence[Draws]) -> list[Draw]:
     """Draws for each row. It waits for a GPU once, at its end, and for top-p once more."""
     scaled, device = logits.to(torch.float32, copy=True), logits.device
+    if any(masks := [row.mask for row in rows]):
+        scaled += logit_bias(stack_masks(masks, scaled.shape[1], device), scaled.shape[1])
     if any(row.temperature not in (0, 1) for row in rows):
         scaled /= to_device([[float(row.temperature or 1)] for row in rows], device)
     for top_k in {row.top_k for row in rows} - {0}:

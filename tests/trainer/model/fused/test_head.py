@@ -14,8 +14,8 @@ def test_logprobs_entropies_and_gradient_equal_autograds(temperature, top_p, spr
     states, targets = torch.randn(11, 16, requires_grad=True), torch.randint(100, [11])
     weights, results = torch.randn(11), []
     for log_probs, entropy in (
-        head.LogProbs.apply(states, targets, matrix, distribution),
-        distribution.measure(states @ matrix.T, targets),
+        head.LogProbs.apply(states, targets, 0 * targets, matrix, distribution),
+        distribution.measure(states @ matrix.T, targets, 0 * targets),
     ):
         results.append([log_probs, entropy, *torch.autograd.grad(log_probs, states, weights)])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

@@ -1,5 +1,6 @@
 """Computes logprobs under a frozen LM head along with their gradient, so no logits are kept."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,15 +18,18 @@ class LogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, states: Tensor, targets: Tensor, head: Tensor, distribution: Distribution
+        context: Any,
+        states: Tensor,
+        targets: Tensor,
+        mask_ids: Tensor,
+        head: Tensor,
+        distribution: Distribution,
     ) -> tuple[Tensor, Tensor]:
         with torch.autocast(states.device.type, enabled=False):
             logits = matmul(states, head)
             rows = max(_CACHED_LOGITS // len(head), 2) if logits.is_cpu else len(logits)
-            parts = [
-                _measure(*part, distribution)
-                for part in zip(logits.split(rows), targets.split(rows), strict=True)
-            ]
+            chunks = (column.split(rows) for column in (logits, targets, mask_ids))
+            parts = list(map(partial(_measure, distribution), *chunks))
             log_probs, entropy = (torch.cat(column) for column in zip(*parts, strict=True))
             if context.needs_input_grad[0]:
                 context.save_for_backward(matmul(logits, head.T))
@@ -34,14 +38,16 @@ class LogProbs(torch.autograd.Function):
         return log_probs, entropy
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None, None]:
         (jacobian,) = context.saved_tensors
-        return jacobian * (gradients[0][:, None] / -context.temperature), None, None, None
+        return jacobian * (gradients[0][:, None] / -context.temperature), None, None, None, None
 
 
-def _measure(logits: Tensor, targets: Tensor, distribution: Distribution) -> tuple[Tensor, Tensor]:
+def _measure(
+    distribution: Distribution, logits: Tensor, targets: Tensor, mask_ids: Tensor
+) -> tuple[Tensor, Tensor]:
     """Leaves in `logits` the gradient of the negated logprobs, by the scaled logits."""
-    scaled, columns = distribution.scaled(logits, targets), targets[:, None]
+    scaled, columns = distribution.scaled(logits, targets, mask_ids), targets[:, None]
     probs = scaled.softmax(-1)
     total = scaled.amax(-1) - probs.amax(-1).log()
     log_probs = scaled.gather(1, columns)[:, 0] - total

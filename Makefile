@@ -44,7 +44,7 @@ docs: .venv/.base
 	$(BIN)/python scripts/config_reference.py > docs/config.md
 
 BENCHMARKS := advantages dataset_loading rewards agents reflections capture long_run tracing \
-  routing gateway coordinator
+  routing gateway coordinator constrained
 
 # A missed target does not keep the rest from running.
 bench: .venv/.bench .venv-vllm/.installed

@@ -12,13 +12,14 @@ external:
 rollout:
   prompts_per_step: 2
   max_turns: 2
+  turn_length: 48
   response_length: 160
 reward: math
 scoring:
   workers: 1
 trainer:
-  steps: 6
+  steps: 8
   learning_rate: 3.0e-4
 eval:
-  every: 6
+  every: 8
   temperature: 1.0

@@ -1,4 +1,4 @@
-"""Supervised training, distillation, PPO and score centering, each through `groupmesh train`."""
+"""Supervised training, distillation, PPO, score centering and a schema, through `train`."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +15,14 @@ _REWARD = """
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     return sum("a" <= letter <= "z" for letter in solution_str) / 64
 """
+_AGENT = """
+from groupmesh.agents import AgentLoop, register
+
+@register("bound")
+class Bound(AgentLoop):
+    async def run(self, episode):
+        await episode.chat(schema={"type": "string", "pattern": "^[a-z0-9A-Z]{12}$"})
+"""
 
 
 def check_methods(bench: Bench) -> None:
@@ -27,6 +35,7 @@ def check_methods(bench: Bench) -> None:
         config = bench.task(name, model, _BATCH, _REWARD, trainer=trainer, engine=engine)
         rows = json.dumps({"prompt": "Say it", "completion": "the same words"})
         config.with_name("rows.jsonl").write_text(f"{rows}\n")
+        config.with_name("agent.py").write_text(_AGENT)
         overrides += tuple(f"{section}={json.dumps(keys)}" for section, keys in sections.items())
         with bench.report.attempt(name):
             measure([*GROUPMESH, "train", str(config), *overrides], config.with_name("train.log"))
@@ -43,10 +52,17 @@ def check_methods(bench: Bench) -> None:
         given = f"start_from={warm}", "data.train=rows.jsonl"
         train("Distillation", "teacher_kl", -1, *given, teacher=teacher)
 
+    def constrain() -> None:
+        run = train("Schema", "reward_mean", 1, "rollout.agents=agent.py", "rollout.agent=bound")
+        with bench.report.attempt("Schema's masks"):
+            gap = max(line["logprob_gap"] for line in read_record(run / "metrics.jsonl"))
+            bench.report.check("Schema's masks", gap < 0.05, f"logprob_gap {gap:.5f}")
+
     centering = {"score_centering": {}}
     with ThreadPoolExecutor(max(hardware.cores() // 4, 1)) as threads:
         jobs = [
             threads.submit(warm_start_and_distil),
+            threads.submit(constrain),
             threads.submit(train, "PPO", "reward_mean", 1, algorithm={"preset": "ppo"}),
             threads.submit(
                 train, "Centering", "reward_mean", 1, "rollout.top_k=200", algorithm=centering

@@ -25,7 +25,7 @@ class Checker(AgentLoop):
             reply = await episode.chat()
             result = await tools.call("calculator", {"expression": "6*7"})
             episode.messages += [reply.message, {"role": "tool", "content": result.output}]
-            await episode.chat()
+            await episode.chat(schema={"type": "string"})
 """
 # It takes new weights and goes on with the old.
 DEAF_ENGINE = """

@@ -112,6 +112,8 @@ class RunPlan:
             for segment in segments:
                 if segment.HasField("sampled"):
                     has_tokens = self._check_sampled(segment) > 0 or has_tokens
+                    if number := segment.sampled.grammar:
+                        require(0 < number <= len(trajectory.grammars), "a grammar is missing")
                 elif segment.media:
                     try:
                         places_of(segment.token_ids, segment.media)

@@ -21,6 +21,9 @@ from groupmesh.rpc.chat_server import ChatServerError
 from groupmesh.v1.runs_pb2 import GetRunResponse
 from groupmesh.v1.runs_pb2_grpc import RunServiceServicer
 from groupmesh_services.gateway.latest_policy import LatestPolicy
+from groupmesh_services.gateway.pool import Pool
+from groupmesh_services.gateway.router import Router
+from groupmesh_services.gateway.servicer import Gateway
 from groupmesh_services.reward.judge import ServerOracle
 from groupmesh_services.server.access import ADMIN
 from groupmesh_services.server.apis import CHAT_COMPLETIONS
@@ -304,3 +307,47 @@ async def test_a_command_gets_the_task_and_the_endpoint(start, tmp_path, ending,
     episode = await mesh.episode
     assert episode.response == answer and episode.reward.error.endswith(error)
     assert mesh.model.prompts == ["<s>u:hi<|end|>a:"] and bool(episode.reward.error) == bool(error)
+
+
+@pytest.mark.parametrize(
+    ("own", "setting", "is_ours"),
+    [("", None, True), ("mine", None, False), ("mine", True, True), ("", False, False)],
+)
+async def test_a_commands_own_anthropic_key_is_left_alone_unless_the_config_says_otherwise(
+    start, tmp_path, monkeypatch, own, setting, is_ours
+):
+    for name in ("AUTH_TOKEN", "BASE_URL"):
+        monkeypatch.delenv(f"ANTHROPIC_{name}", raising=False)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", own)
+    (tmp_path / "agent.py").write_text(
+        "import os, urllib.request as web\nkey = os.environ['ANTHROPIC_API_KEY']\n"
+        "url = os.environ['OPENAI_BASE_URL'] + '/responses'\n"
+        "headers = {'X-Api-Key': os.environ['OPENAI_API_KEY']}\n"
+        "web.urlopen(web.Request(url, b'{\"input\": \"hi\"}', headers))\n"
+        "print(key.startswith('ep-'), url == os.environ.get('ANTHROPIC_BASE_URL', '') + '/v1/responses')"
+    )
+    external = {"command": ["python", "agent.py"], "anthropic": setting}
+    mesh = await start(rollout__agent="command", external=external)
+    assert (await mesh.episode).response == f"{is_ours} {is_ours}"
+
+
+async def test_a_served_run_streams_several_choices_and_ends_each_at_its_stop(tmp_path, roomy, serve):
+    config = Config.model_validate(settings(roomy), context={"folder": tmp_path})
+
+    class Runs(RunServiceServicer):
+        async def GetRun(self, request, context):
+            return GetRunResponse(run={"config_json": config.model_dump_json()})
+
+    model, pool = ScriptedModel(roomy, lambda _: "xy! and on"), Pool(Router())
+    model.pause_after = 3
+    pool.add((await serve(model))[0])
+    latest = LatestPolicy(Gateway(pool), (await serve(Runs()))[0])
+    given = {"model": "main", "messages": HI, "n": 2, "stop": "!", "stream": True, "seed": 1}
+    try:
+        answer = await latest.answer(ADMIN, "", CHAT_COMPLETIONS, given, "")
+        events = "".join([text async for text in answer.read()])
+        await model.cancelled.wait()
+    finally:
+        await pool.close()
+    assert events.count('{"content": "y"}') == events.count('"finish_reason": "stop"') == 2
+    assert "!" not in events and model.requests[0].seed != model.requests[1].seed

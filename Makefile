@@ -11,7 +11,7 @@ UV := $(BIN)/uv --quiet
 
 .PHONY: demo test lint proto check-proto promises docs bench bench-learning bench-skills \
   check-runs check-pretend-gpu check-memory check-docs check-journeys check-methods \
-  check-vllm check-plan-execute chaos check-clients check-deploy check-doctor check-ui \
+  check-vllm check-environments check-plan-execute chaos check-clients check-deploy check-doctor check-ui \
   bench-gpu check-gpu gpu-wheels rehearse-gpu test-oldest
 
 demo: .venv/.base
@@ -43,7 +43,7 @@ promises: .venv/.dev .venv-proto/.tools
 docs: .venv/.base
 	$(BIN)/python scripts/config_reference.py > docs/config.md
 
-BENCHMARKS := advantages dataset_loading rewards agents reflections capture long_run tracing \
+BENCHMARKS := advantages dataset_loading rewards agents capture long_run tracing \
   routing gateway coordinator constrained
 
 # A missed target does not keep the rest from running.
@@ -98,6 +98,10 @@ check-vllm: .venv/.dev .venv-vllm/.installed
 	  tests/shared_mesh
 	$(BIN)/python -m benchmarks.through_vllm .venv-vllm/bin/vllm $(DATA)
 
+check-environments: .venv/.dev .venv-openenv/.package .venv-verifiers/.package
+	$(BIN)/pytest --verbose -m long tests/environments tests/services/reward/test_gym.py \
+	  tests/shared_mesh/test_environments.py
+
 check-plan-execute: .venv/.dev
 	$(BIN)/pytest --verbose tests/services/agent_loop/plan_execute
 
@@ -123,6 +127,11 @@ check-ui: .venv/.dev .venv/.ui-check
 	$(PYTHON) -m venv .venv-clients
 	.venv-clients/bin/pip install --quiet --requirement $<
 	npm install --silent --prefix .venv-clients openai
+	touch $@
+
+.venv-%/.package: | .venv/.dev
+	$(PYTHON) -m venv --clear --without-pip .venv-$*
+	$(UV) pip install --python .venv-$* $* uv
 	touch $@
 
 .venv-vllm/.installed: scripts/install-vllm

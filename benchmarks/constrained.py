@@ -64,7 +64,9 @@ def main() -> None:
             overrides = [f"rollout.response_length={TOKENS}", f"engine.kind={kind}", *more]
             free, bound = _rates(load_config(arithmetic_config(folder, None), overrides))
         slowdowns.append(1 - bound / free)
-        print(f"{kind}: {free:.0f} tokens a second, {bound:.0f} with a schema: {-slowdowns[-1]:+.1%}")
+        print(
+            f"{kind}: {free:.0f} tokens a second, {bound:.0f} with a schema: {-slowdowns[-1]:+.1%}"
+        )
     raise SystemExit(max(slowdowns) > TARGET)
 
 

@@ -1,11 +1,11 @@
-"""Held-out accuracy of a warm start, distillation, PPO, and the corrections for stale samples."""
+"""Held-out accuracy of each method, of a curriculum, and of an agent that recovers from faults."""
 
 import argparse
 import sys
 from pathlib import Path
 
 from benchmarks.common import MODEL
-from benchmarks.skills import parts, supervised_speed
+from benchmarks.skills import curriculum, parts, recovery, supervised_speed
 from groupmesh.local.mesh import scratch_folder
 
 # Each with its usual number of seeds.
@@ -14,6 +14,8 @@ _PARTS = {
     "distillation": (parts.distillation, 1),
     "ppo": (parts.ppo, 1),
     "corrections": (parts.corrections, 1),
+    "curriculum": (curriculum.compare, 1),
+    "recovery": (recovery.compare, 1),
     "sft-speed": (supervised_speed.compare, 1),
 }
 

@@ -1,37 +1,33 @@
-# groupmesh solve config.yaml "Multiply 34 by 57. Then add 120."
-# groupmesh train config.yaml
+# groupmesh solve config.yaml "What do 7 lamps cost?"
+# groupmesh train warm-start.yaml
+# groupmesh train config.yaml start_from=runs/warm-start
 #
 # To solve with a stronger model, give `model=NAME`, or any chat server:
 #   engine.kind=openai engine.urls=http://127.0.0.1:8080/v1
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: runs/plan_execute
 data:
-  train: train.csv
-  eval: test.csv
-tools: calculator
+  train: {generator: "shop.py:task", size: 1024}
+  eval: {generator: "shop.py:task", size: 64, options: {split: eval}}
+  check_reward: false  # It needs a real episode.
+tools: shop.py:Shop
 plan_execute:
-  plan_attempts: 2
-  retries: 1
-  replans: 1
+  plan_attempts: 1
+  replans: 0
   rounds: 1
-  examples:
-    - task: Subtract 18 from 640.
-      steps:
-        - {id: a, tool: calculator, parameters: {expression: "640-18"}}
-    - task: Multiply 21 by 43. Then add 500.
-      steps:
-        - {id: a, tool: calculator, parameters: {expression: "21*43"}}
-        - {id: b, tool: calculator, parameters: {expression: "${a}+500"}}
+  max_steps: 3
+  review: false
 rollout:
   agent: plan_execute
-  prompts_per_step: 2
+  prompts_per_step: 4
   group_size: 4
   prompt_length: 1024
-  response_length: 72
-  temperature: 0.7
-reward: math
+  response_length: 128
+reward: shop.py:reward
 scoring:
   workers: 1
 trainer:
-  steps: 4
-  learning_rate: 3.0e-4
+  steps: 8
+  learning_rate: 1.0e-4
+eval:
+  every: 8

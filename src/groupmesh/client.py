@@ -21,14 +21,13 @@ from groupmesh.config import Config, load_config
 from groupmesh.data.archive import archive_media
 from groupmesh.data.findings import Findings
 from groupmesh.data.layouts import Purpose
-from groupmesh.data.sources import files_of
 from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.runs.adapters import MATRICES, SETTINGS
 from groupmesh.runs.copying import purpose_of, report
 from groupmesh.runs.references import parse_reference
 from groupmesh.runs.start import copy_start
 from groupmesh.runs.transfer import copy_run
-from groupmesh.runs.uploads import code_uploads
+from groupmesh.runs.uploads import code_uploads, data_files
 from groupmesh.v1 import runs_pb2 as pb
 from groupmesh.v1.runs_pb2_grpc import RunServiceStub
 from groupmesh.v1.teams_pb2 import GetUsageRequest, IdentifyRequest, Usage
@@ -157,20 +156,20 @@ class Client:
         if lora := config.trainer.lora:  # The mesh may raise an unset rank for `start_from`.
             spec["trainer"]["lora"] = lora.model_dump(exclude_unset=True)
         for key in ("train", "eval"):
-            if sources := spec["data"][key]:
-                files = [pair for source in sources for pair in _data_files(key, source)]
+            if getattr(config.data, key):
                 findings, spec["data"][key] = Findings(), []
-                for file, name in files:
+                for file, source in data_files(config, key):
                     path = self._upload_rows(file, config, findings, purpose_of(config, key))
-                    spec["data"][key].append({"path": path, "name": name} if name else path)
+                    spec["data"][key].append({"path": path, **source} if source else path)
                 report(findings, config, key)
-        names = [entry["name"] for entry in (*spec["reward"], *spec["tools"])]
+        entries = [*spec["reward"], *spec["tools"], *filter(None, [spec["environment"]])]
+        names = [entry["name"] for entry in entries]
         names += [*spec["rollout"]["agents"], *spec["algorithm"]["plugins"]]
         places = {name: name for name in names}  # What is built in or installed keeps its name.
         for root, (named, code) in code_uploads(names).items():
             folder = self._upload(code, root)
             places |= {name: f"{folder}/{Path(name).relative_to(root)}" for name in named}
-        for entry in (*spec["reward"], *spec["tools"]):
+        for entry in entries:
             entry["name"] = places[entry["name"]]
         for section, key in (("rollout", "agents"), ("algorithm", "plugins")):
             spec[section][key] = [places[name] for name in spec[section][key]]
@@ -235,11 +234,3 @@ class Client:
         if error.code() == grpc.StatusCode.UNAUTHENTICATED:
             return UserError(f"{error.details()}. Set GROUPMESH_TOKEN or GROUPMESH_TOKEN_FILE")
         return UserError(error.details())
-
-
-def _data_files(key: str, source: Any) -> list[tuple[Path, str | None]]:
-    """Returns the files of an entry of `data`, each with the name of its set."""
-    entry = {"path": source} if isinstance(source, str) else source
-    if "path" not in entry:
-        raise UserError(f"data.{key}: a mesh takes files. Save the Hugging Face dataset as one")
-    return [(file, entry.get("name")) for file in files_of(entry["path"])]

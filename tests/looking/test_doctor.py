@@ -112,3 +112,12 @@ def test_the_cause_is_named(roomy, tmp_path, settings, cause, setting, record_pr
     assert example.startswith("   Step 8") and setting in advice
     assert cause in warnings or "reference" in cause
     record_property("figures", line)
+
+
+@pytest.mark.parametrize("curriculum", [False, True])
+def test_sources_that_never_have_signal_are_named(curriculum):
+    groups = {"hard/groups": 2, "hard/groups_without_signal": 2, "fair/groups": 2}
+    steps = [{"groups_without_signal": 2} | {f"source/{k}": n for k, n in groups.items()}] * 4
+    finding = signal(steps, make_config(data__curriculum=curriculum))
+    assert finding.figures.endswith("50% went to sources with no signal: hard")
+    assert ("data.curriculum" in finding.advice) != curriculum

@@ -91,6 +91,11 @@ def micro_batch_loss(
 
     def report(name: str, values: Tensor) -> None:
         metrics.add(name, float(values.detach()[mask].sum()), tokens)
+        if any(sample.label for sample in samples):
+            sums, counts = values.detach().where(mask, 0).sum(1).tolist(), mask.sum(1).tolist()
+            for sample, total, count in zip(samples, sums, counts, strict=True):
+                if sample.label:
+                    metrics.add(sample.label + name, total, count)
 
     def reduce(values: Tensor) -> Tensor:
         weighted = values * given["weights"]
@@ -122,6 +127,7 @@ def micro_batch_loss(
         per_token = per_token + given["advantages"] * expected
         report("top_logprobs_mass", _rows(listed.exp().sum(-1), samples))
     loss = reduce(per_token)
+    report("token_loss", per_token)
     if algorithm.entropy_coef:
         loss = loss - algorithm.entropy_coef * reduce(entropy)
     if algorithm.kl_coef:

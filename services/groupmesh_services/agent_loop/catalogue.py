@@ -51,6 +51,7 @@ async def load_agents(config: Config, ready: Mapping[str, Factory]) -> dict[str,
         problem = (
             "needs `tools`" if name in known else f"is unknown. {suggest(name, {*usable, *ready})}"
         )
+        problem = "needs an `environment`" if name == "environment" else problem
         raise UserError(f"rollout.agent: {name!r} {problem}")
     reflections = ReflectionCache(config.plan_execute.cached_reflections)
     factories = {**ready}

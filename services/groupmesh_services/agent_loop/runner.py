@@ -38,6 +38,7 @@ from groupmesh.verl.agents import VerlAgent
 from groupmesh.vision.processor import MediaProcessor
 from groupmesh_services.agent_loop.built_in import ToolAgent
 from groupmesh_services.agent_loop.catalogue import Factory, load_agents
+from groupmesh_services.agent_loop.environments.agents import start_environment
 from groupmesh_services.agent_loop.external.agents import CommandAgent, ExternalAgent
 from groupmesh_services.agent_loop.external.lobby import Lobby
 from groupmesh_services.agent_loop.external.session import Abandoned
@@ -71,6 +72,7 @@ class EpisodeRunner:
     agents: dict[str, Factory]
     model: ManyStub | ChatServer
     context_length: int | None = None
+    close_environment: Callable[[], Awaitable[None]] | None = None
 
     @classmethod
     async def start(
@@ -98,25 +100,28 @@ class EpisodeRunner:
             if config.external.command:
                 room = asyncio.Semaphore(config.external.parallel)
                 outside["command"] = partial(CommandAgent, lobby, intake, room)
-        agents = await load_agents(config, outside)
-        # plan_execute writes its own prompts, so the template need not know tools.
-        calls = config.tool_calls
-        if config.rollout.agent == "plan_execute":
-            calls = calls.model_copy(update={"prompted": True})
-        may_call = config.tools or config.rollout.agent in outside
-        dialect = Dialect.of(chat, calls) if may_call else Dialect()
-        if may_call:
-            way = "native" if dialect.native else "prompted"
-            log.info("tool calls are %s, %s", dialect.format, way)
-        toolbox = await Toolbox.start(config.tools, config.tool_calls)
-        kit = Kit(config, chat, dialect, toolbox, intake)
+        may_call = bool(config.tools) or config.rollout.agent in outside
+        close = None
+        if config.environment:
+            may_call |= config.environment.name == "verifiers"
+            started = start_environment(config.environment, lobby if chat else None, intake)
+            outside["environment"], close = await started
+        try:
+            agents = await load_agents(config, outside)
+            kit = await _kit(config, chat, intake, may_call)
+        except BaseException:
+            if close:
+                await close()
+            raise
         if chat:
-            return cls(kit, agents, ManyStub(gateway), context)
+            return cls(kit, agents, ManyStub(gateway), context, close)
         server = ChatServer(engine.urls[0], engine.served_model or config.model, engine.api_key)
-        return cls(kit, agents, server)
+        return cls(kit, agents, server, None, close)
 
     async def close(self) -> None:
         await self.kit.toolbox.close()
+        if self.close_environment:
+            await self.close_environment()
         if isinstance(self.model, ChatServer):
             await self.model.close()
 
@@ -242,6 +247,21 @@ class EpisodeRunner:
         record = TokenRecord(trajectory, first, budget, generate)
         conversations = Conversations(record, kit.chat, kit.dialect)
         return Episode(kit, spec.prompt, trajectory, conversations, record, traceparent, on_event)
+
+
+async def _kit(
+    config: Config, chat: ChatFormat | None, intake: Intake | None, may_call: bool
+) -> Kit:
+    # plan_execute writes its own prompts, so the template need not know tools.
+    calls = config.tool_calls
+    if config.rollout.agent == "plan_execute":
+        calls = calls.model_copy(update={"prompted": True})
+    dialect = Dialect.of(chat, calls) if may_call else Dialect()
+    if may_call:
+        log.info(
+            "tool calls are %s, %s", dialect.format, "native" if dialect.native else "prompted"
+        )
+    return Kit(config, chat, dialect, await Toolbox.start(config.tools, config.tool_calls), intake)
 
 
 def _file_of(agent: object) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from groupmesh.config import Config
 from groupmesh.data.rows import to_prompt
-from groupmesh.data.schedule import row_for_slot
+from groupmesh.data.schedule import Schedule
 from groupmesh.data.snapshot import IndexedSnapshot
 from groupmesh.protocol.seeds import derive_seed
 from groupmesh.protocol.trajectories import sampled_tokens, scored
@@ -25,9 +25,8 @@ MAX_SKIPS = 256
 class RunPlan:
     config: Config
     config_json: str
-    digest: str
     rows: IndexedSnapshot
-    first_slot: int
+    schedule: Schedule
     #: How often a resume has changed the config.
     revision: int
 
@@ -35,8 +34,8 @@ class RunPlan:
     def load(cls, directory: RunDirectory) -> "RunPlan":
         run = directory.read()
         rows = IndexedSnapshot(directory.train_rows)
-        config_json, digest = run.config.model_dump_json(), run.dataset_digest
-        return cls(run.config, config_json, digest, rows, run.first_slot, len(run.changes))
+        schedule = Schedule(rows, run.dataset_digest, run.config.seed, run.first_slot)
+        return cls(run.config, run.config.model_dump_json(), rows, schedule, len(run.changes))
 
     def slots_through(self, step: int) -> int:
         return min(step, self.config.trainer.steps) * self.config.rollout.prompts_per_step
@@ -57,7 +56,7 @@ class RunPlan:
             return stored
         rollout, seed = self.config.rollout, self.config.seed
         slot, draw = lease.slot, len(stored.discarded)
-        position = row_for_slot(self.digest, seed, len(self.rows), slot - self.first_slot, draw)
+        position = stored.row if stored.HasField("row") else self.schedule.position(slot, draw)
         size = self.config.episodes_per_group
         return Group(
             slot=slot,

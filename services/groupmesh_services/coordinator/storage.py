@@ -18,9 +18,9 @@ from typing import Any
 import grpc
 
 from groupmesh.config import Config
-from groupmesh.config.data import FileSet
 from groupmesh.config.engine import EngineSettings
 from groupmesh.config.loading import validate
+from groupmesh.config.sources import FileSet
 from groupmesh.errors import UserError, suggest
 from groupmesh.formats.storage import read_manifest, write_manifest
 from groupmesh.runs.checkpoints import versions

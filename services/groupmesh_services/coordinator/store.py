@@ -181,10 +181,14 @@ class Store:
         metrics: Mapping[str, float],
         saved_slots: int,
         window: range,
+        rows: Mapping[int, int],
     ) -> bool:
         progress = (policy.step, policy.SerializeToString(), json.dumps(dict(metrics)))
         slots = (saved_slots, window.start, window.stop)
-        return bool(await self._run("sync", run, token, *progress, *slots))
+        chosen = (
+            x for slot, row in rows.items() for x in (slot, Group(row=row).SerializeToString())
+        )
+        return bool(await self._run("sync", run, token, *progress, *slots, *chosen))
 
     async def claim(
         self, run: str, stage: Stage.ValueType, limit: int, seconds: float

@@ -49,9 +49,11 @@ class Training(TrainingServiceServicer):
             require(0 <= request.checkpoint_step <= step, "the checkpoint is ahead of the policy")
             plan = await self._state.plan(request.run)
             saved, window = plan.slots_through(request.checkpoint_step), plan.window(step)
+            rows = dict(request.rows)
+            require(all(0 <= row < len(plan.rows) for row in rows.values()), "there is no such row")
             _require_current(
                 await self._store.sync(
-                    request.run, request.token, request.policy, request.metrics, saved, window
+                    request.run, request.token, request.policy, request.metrics, saved, window, rows
                 )
             )
             return pb.SyncResponse()

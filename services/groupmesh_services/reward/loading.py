@@ -7,6 +7,7 @@ from groupmesh.config import rewards
 from groupmesh_services.reward.functions.calling import load_function
 from groupmesh_services.reward.scorers import text
 from groupmesh_services.reward.scorers.code import code
+from groupmesh_services.reward.scorers.gym import reasoning_gym
 from groupmesh_services.reward.scorers.maths import score_math
 from groupmesh_services.reward.scorers.scorer import RunFacts, Scorer
 
@@ -27,6 +28,8 @@ def load_scorer(term: rewards.RewardTerm, timeout: float, run: RunFacts) -> Scor
             return text.well_formed(rewards.FormatOptions(**term.options))
         case "code":
             return code(rewards.CodeOptions(**term.options))
+        case "reasoning_gym":
+            return reasoning_gym(rewards.ReasoningGymOptions(**term.options))
         case "model":
             from groupmesh_services.reward.scorers.classifier import Classifier
 

@@ -14,7 +14,7 @@ from groupmesh.config.data import Columns
 from groupmesh.config.loading import apply_override, validate
 from groupmesh.config.vision import Vision
 from groupmesh.formats.terminal import printable
-from groupmesh.runs.records import read_record
+from groupmesh.runs.records import OF_SOURCE, read_record
 
 log = logging.getLogger(__name__)
 app = typer.Typer()
@@ -44,6 +44,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 
     directory = train(load_config(config, overrides or ()))
     *_, last = {}, *read_record(directory.metrics)
+    last = {key: value for key, value in last.items() if not key.startswith(OF_SOURCE)}
     print_json({"output_dir": directory.root, **last})
 
 

@@ -1,4 +1,4 @@
-"""The `data` section: where a run's rows are, and how each becomes a prompt and an answer."""
+"""The `data` section: a run's sources, and how each row becomes a prompt and an answer."""
 
 import string
 from typing import Annotated, Any, Literal, Self
@@ -6,47 +6,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    Discriminator,
     Field,
     StrictBool,
-    Tag,
     model_validator,
 )
 
-from groupmesh.config.section import FilePath, KeyProblem, ModelName, Section, Text, as_list
-
-
-class FileSet(Section):
-    path: FilePath
-    """A file, a folder of shards or a glob."""
-    name: Text | None = None
-    """The `data_source` of its rows that have none. Evaluation reports each by itself."""
-
-
-class HubDataset(Section):
-    dataset: ModelName
-    """A Hugging Face dataset's name or folder."""
-    subset: Text | None = None
-    """Its configuration, if it has several."""
-    split: Text = "train"
-    """The split to read."""
-    name: Text | None = None
-    """The `data_source` of its rows that have none."""
-
-
-def _source_kind(given: Any) -> str:
-    if isinstance(given, HubDataset) or (isinstance(given, dict) and "dataset" in given):
-        return "<hub>"
-    return "<set>" if isinstance(given, dict | FileSet) else "<file>"
-
-
-Source = Annotated[
-    Annotated[FilePath, Tag("<file>")]
-    | Annotated[FileSet, Tag("<set>")]
-    | Annotated[HubDataset, Tag("<hub>")],
-    Discriminator(_source_kind),
-]
-Sources = Annotated[list[Source], Field(min_length=1), BeforeValidator(as_list)]
+from groupmesh.config.section import KeyProblem, Positive, Section, Text, as_list
+from groupmesh.config.sources import Sources, settled
 
 
 def template_pieces(template: str) -> list[tuple[str, str]]:
@@ -71,6 +37,10 @@ def _flag_or_text(given: Any) -> Any:
     if given == "" or isinstance(given, list | dict):
         raise ValueError(f"should be text, true or false, not {given!r:.80}")
     return given
+
+
+def _switch(given: Any) -> Any:
+    return ({} if given else None) if isinstance(given, bool) else given
 
 
 def _names_columns(template: str) -> str:
@@ -110,9 +80,15 @@ class Columns(Section):
         return self
 
 
+class Curriculum(Section):
+    floor: Annotated[Positive, Field(ge=0.01, le=1)] = 0.05
+    """A row that shows no signal is still drawn this often, relative to one that always does."""
+
+
 class Data(Columns):
     train: Sources
-    """A file, a folder of shards, a glob, a Hugging Face dataset, or a list of these."""
+    """A file, a folder of shards, a glob, a Hugging Face dataset, a
+    [generator](environments.md#generated-rows), or a list of these."""
     eval: Sources | None = None
     """Held-out rows, given in the same way. An entry such as `{path: a.csv, name: a}` is a
     [named set](evaluation.md#several-sets)."""
@@ -121,3 +97,16 @@ class Data(Columns):
     check_reward: bool = True
     """Before a new run's first step, `train` tries the reward on a few rows' own answers and on an
     empty reply, and warns of what it finds."""
+    curriculum: Annotated[Curriculum | None, BeforeValidator(_switch)] = None
+    """`true` spends slots on the rows and sources [whose groups have signal](curriculum.md)."""
+
+    @model_validator(mode="after")
+    def _settle(self) -> Self:
+        is_weighted = any(getattr(source, "weight", None) for source in self.train)
+        self.train = settled("train", self.train, all_named=is_weighted or bool(self.curriculum))
+        if is_weighted:
+            for source in self.train:
+                assert not isinstance(source, str)
+                source.weight = source.weight or 1.0
+        self.eval = self.eval and settled("eval", self.eval, all_named=False)
+        return self

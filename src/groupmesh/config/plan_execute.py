@@ -29,12 +29,14 @@ class PlanExecute(Section):
     """A task ends after this long. Its post-task evaluation then has as long again."""
     pass_score: Annotated[NotNegative, Field(le=1)] = 0.7
     """A round that scores at least this ends the task."""
-    history: Literal["same_tool", "same_kind", "always"] = "same_tool"
+    history: Literal["same_tool", "same_kind", "always", "never"] = "same_tool"
     """A reflection gets the history if its tool has failed before, only if that was with the same
-    kind of error, or always."""
+    kind of error, always or never."""
     history_tokens: Count | None = None
     """The history is compressed to this. Unset: half of `rollout.prompt_length`."""
     cached_reflections: CountOrZero = 0
     """First reflections that each worker keeps for other tasks of the run."""
+    review: bool = True
+    """Ask the model what would have been better, once a task has ended."""
     examples: list[PlanExample] = Field(default_factory=list)
     """Worked examples, each a `task` and its `steps`."""

@@ -117,6 +117,11 @@ class RemoteOptions(Section):
     """The host and port of a server that implements `RewardService.Score`."""
 
 
+class ReasoningGymOptions(Section):
+    seconds: Positive = 5.0
+    """An answer that takes longer to score gets 0. It must be under `scoring.timeout`."""
+
+
 class AgentOptions(Section):
     pass
 
@@ -130,6 +135,7 @@ BUILT_IN: dict[str, type[Section]] = {
     "model": ModelOptions,
     "judge": JudgeOptions,
     "remote": RemoteOptions,
+    "reasoning_gym": ReasoningGymOptions,
     "agent": AgentOptions,
 }
 _NEED_GROUND_TRUTH = ("math", "exact_match", "regex", "code")
@@ -215,14 +221,17 @@ class RewardSettings(Section):
         BeforeValidator(as_entries),
         AfterValidator(_distinct_labels),
     ]
-    """A built-in such as `math`, a `file.py:function`, a `module:function`, or a list of terms."""
+    """A built-in such as `math`, a `file.py:function`, a `module:function`, or a list of terms.
+    With an `environment` it defaults to `agent`, and with reasoning-gym's rows to their own."""
     scoring: Scoring = Scoring()
 
     @model_validator(mode="after")
     def _code_ends_before_its_worker(self) -> Self:
         for term in self.reward:
-            if term.name == "code" and term.options["seconds"] >= self.scoring.timeout:
-                raise KeyProblem("scoring.timeout", "must be above the `seconds` of reward 'code'")
+            is_timed = term.name in ("code", "reasoning_gym")
+            if is_timed and term.options["seconds"] >= self.scoring.timeout:
+                problem = f"must be above the `seconds` of reward {term.name!r}"
+                raise KeyProblem("scoring.timeout", problem)
         return self
 
 

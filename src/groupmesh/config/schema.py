@@ -7,10 +7,11 @@ from pydantic import BeforeValidator, Field, model_validator
 from groupmesh.config.algorithm import Algorithm
 from groupmesh.config.data import Data
 from groupmesh.config.engine import EngineSettings
+from groupmesh.config.environment import EnvironmentOrName
 from groupmesh.config.evaluation import Eval
 from groupmesh.config.external import External
 from groupmesh.config.plan_execute import PlanExecute
-from groupmesh.config.rewards import RewardSettings
+from groupmesh.config.rewards import RewardSettings, RewardTerm
 from groupmesh.config.section import (
     Count,
     CountOrZero,
@@ -24,6 +25,7 @@ from groupmesh.config.section import (
     as_entries,
     as_list,
 )
+from groupmesh.config.sources import REASONING_GYM, SEEDS, Generated
 from groupmesh.config.tools import ToolCalls, ToolEntry
 from groupmesh.config.trackers import Tracker
 from groupmesh.config.vision import Vision
@@ -35,8 +37,8 @@ MAX_STORED_TOKENS = 2**31
 
 class Rollout(Section):
     agent: Text | None = None
-    """What runs an episode, unless the row has an `agent_name`. Unset: `command` if there is
-    an `external.command`, `tool` if there are `tools`, else `single_turn`."""
+    """What runs an episode, unless the row has an `agent_name`. Unset: `environment` if there
+    is one, `command` for an `external.command`, `tool` if there are `tools`, else `single_turn`."""
     agents: Annotated[list[FilePath], BeforeValidator(as_list)] = Field(default_factory=list)
     """Python files that register agents, or YAML lists of `name`, `_target_` and parameters."""
     workers: Annotated[Count, Field(le=256)] = 1
@@ -166,6 +168,9 @@ class Config(RewardSettings):
     tools: Annotated[list[ToolEntry], BeforeValidator(as_entries)] = Field(default_factory=list)
     """What agents may call: a name or a list of entries."""
     tool_calls: ToolCalls = ToolCalls()
+    environment: EnvironmentOrName = None
+    """An [environment](environments.md) with `reset` and `step`: a name, or an entry. With it,
+    `data` may be left out, and the rows are then seeds."""
     vision: Vision = Vision()
     plan_execute: PlanExecute = PlanExecute()
     external: External = Field(default_factory=dict, validate_default=True)
@@ -208,6 +213,40 @@ class Config(RewardSettings):
                 return given | {"teacher": {"add_reward": "reward" in given} | teacher}
         return given
 
+    @model_validator(mode="before")
+    @classmethod
+    def _play_seeds(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or not given.get("environment"):
+            return given
+        data = given.get("data") or {}
+        if not isinstance(data, dict) or "train" in data:
+            return given
+        return given | {"data": {split: {"generator": SEEDS} for split in ("train", "eval")} | data}
+
+    @model_validator(mode="after")
+    def _check_sources(self) -> Self:
+        sources = [*self.data.train, *(self.data.eval or ())]
+        generated = [source for source in sources if isinstance(source, Generated)]
+        if not self.environment and any(source.generator == SEEDS for source in generated):
+            raise KeyProblem(
+                "environment", "is required, to play the rows of the generator `seeds`"
+            )
+        with_scorer = sum(source.is_reasoning_gym for source in generated)
+        if "reward" not in self.model_fields_set and (self.environment or with_scorer):
+            if with_scorer and (self.environment or with_scorer < len(sources)):
+                raise KeyProblem(
+                    "reward", "is required: only some rows have reasoning-gym's scorer"
+                )
+            self.reward = [RewardTerm(name=REASONING_GYM if with_scorer else "agent")]
+        if self.data.curriculum and not self.compares_rewards:
+            raise KeyProblem("data.curriculum", "needs a method that compares a group's rewards")
+        if self.data.curriculum and self.algorithm.max_redraws:
+            raise KeyProblem(
+                "data.curriculum",
+                "would never see a group without signal. Set algorithm.max_redraws to 0",
+            )
+        return self
+
     @model_validator(mode="after")
     def _check_method(self) -> Self:
         algorithm = self.algorithm
@@ -228,7 +267,8 @@ class Config(RewardSettings):
         if self.plan_execute != PlanExecute() and not self.tools:
             raise KeyProblem("plan_execute", "would be ignored, because there are no `tools`")
         # An agent outside brings its own tools, and so may supervised rows.
-        is_outside = rollout.agent == "external" or self.external.command
+        is_outside = rollout.agent == "external" or bool(self.external.command)
+        is_outside |= bool(self.environment and self.environment.name == "verifiers")
         has_tools = self.tools or is_outside or self.algorithm.is_supervised
         if self.tool_calls != ToolCalls() and not has_tools:
             raise KeyProblem("tool_calls", "would be ignored, because there are no `tools`")
@@ -245,6 +285,7 @@ class Config(RewardSettings):
             default = (
                 "command" if self.external.command else "tool" if self.tools else "single_turn"
             )
+            default = "environment" if self.environment else default
             self.rollout = rollout.model_copy(update={"agent": default})
         if self.eval.is_scheduled and not self.data.eval:
             key = "eval.every" if self.eval.every else "eval.before_training"

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from groupmesh.config.data import HubDataset
+from groupmesh.config.sources import HubDataset
 from groupmesh.data.cells import Record, column_name
 from groupmesh.data.media import MEDIA_KEYS
 from groupmesh.errors import UserError, describe

@@ -45,6 +45,8 @@ class Row(TypedDict):
     data_source: NotRequired[str]
     #: The name that the config gives to its file. No Prompt carries it.
     set: NotRequired[str]
+    #: If sources have weights: the number of its source, which never falls, and that weight.
+    share: NotRequired[tuple[int, float]]
     agent: NotRequired[str]
     plain: NotRequired[bool]
     columns: NotRequired[dict[str, Any]]

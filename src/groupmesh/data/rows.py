@@ -2,11 +2,12 @@
 
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from groupmesh.config.data import Columns, FileSet, HubDataset
+from groupmesh.config.data import Columns
+from groupmesh.config.sources import AnySource
 from groupmesh.data.cells import text_of
 from groupmesh.data.findings import Findings
 from groupmesh.data.layouts import PROMPT_KEYS, Purpose, Row, RowBuilder, header_names, spellings_of
@@ -29,19 +30,26 @@ class NoRowsLeft(UserError):
 
 
 def read_rows(
-    sources: Sequence[str | FileSet | HubDataset],
+    sources: Sequence[AnySource],
     columns: Columns,
     media: Callable[[Path | None], AddMedia] = lambda folder: not_stored,
     findings: Findings | None = None,
     purpose: Purpose = "prompts",
+    held_out: Container[Row] = (),
 ) -> Iterator[tuple[str, Row]]:
     """Yields each row with its place in its file, and leaves out those that have a placeholder.
 
-    `media` gives what stores the images and videos of a file's folder.
+    `media` gives what stores the images and videos of a file's folder. A generated row that is
+    among those `held_out` is left out.
     """
     findings, positions, kept = findings or Findings(), itertools.count(), False
+    # Files that follow each other with one name and weight are one source, as a glob's are.
+    number, source = -1, None
     for file in open_files(sources, header_names(columns)):
+        if source != (source := (file.set_name, file.weight)):
+            number += 1
         builder = _builder(file, columns, media(file.folder), findings, purpose)
+        file_kept = False
         for where, record in file.records(findings):
             try:
                 row = builder.build(where, record, next(positions))
@@ -49,11 +57,20 @@ def read_rows(
                 raise UserError(f"{where}: {error}") from None
             if name := file.set_name:
                 row["data_source"], row["set"] = row.get("data_source") or name, name
-            if builder.has_placeholder(where, row):
+            if file.weight:
+                row["share"] = number, file.weight
+            if not file.is_generated and builder.has_placeholder(where, row):
                 findings.warn(where, _LEFT_OUT, row["ground_truth"] or row["target"][-1]["content"])
+            elif file.is_generated and row in held_out:
+                findings.note(where, "left out, because data.eval has the same problem")
             else:
-                kept = True
+                kept = file_kept = True
                 yield where, row
+        if file.is_generated and not file_kept:
+            raise UserError(
+                f"the generator {file.set_name}: data.eval has every row that it makes. Give them "
+                "different seeds with `start`, or let it make more kinds of row"
+            )
     if not kept:
         raise NoRowsLeft(f"no row is left. {findings.text_of(_LEFT_OUT)}")
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from groupmesh.config.data import FileSet, HubDataset
+from groupmesh.config.sources import AnySource, FileSet, Generated, HubDataset
 from groupmesh.data.arrow import read_hub, read_parquet
 from groupmesh.data.cells import Record
 from groupmesh.data.findings import Findings
+from groupmesh.data.generators import generate
 from groupmesh.data.json_files import read_json
 from groupmesh.data.tables import HeaderNames, read_table
 from groupmesh.data.workbooks import read_workbook
@@ -29,7 +30,7 @@ _SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation|uatio
 
 @dataclass(frozen=True)
 class DataFile:
-    """A file or a Hugging Face dataset, which can be read more than once."""
+    """A file, a Hugging Face dataset or a generator, which can be read more than once."""
 
     name: str
     #: Where the images and videos that it names are.
@@ -39,6 +40,8 @@ class DataFile:
     _read: Callable[[Findings], Iterator[Record]]
     #: The name that the config gives to its set of rows.
     set_name: str | None = None
+    weight: float | None = None
+    is_generated: bool = False
 
     def records(self, findings: Findings) -> Iterator[Record]:
         records = self._read(findings)
@@ -53,20 +56,19 @@ def read_records(files: Sequence[str], header_names: HeaderNames) -> Iterator[Re
     )
 
 
-def open_files(
-    sources: Sequence[str | FileSet | HubDataset], header_names: HeaderNames
-) -> Iterator[DataFile]:
+def open_files(sources: Sequence[AnySource], header_names: HeaderNames) -> Iterator[DataFile]:
     for entry in sources:
-        name = None if isinstance(entry, str) else entry.name
+        name, weight = (None, None) if isinstance(entry, str) else (entry.name, entry.weight)
         source = entry.path if isinstance(entry, FileSet) else entry
         if isinstance(source, str) and _is_saved_dataset(Path(source)):
             if Path(source, "dataset_dict.json").exists():
                 raise UserError(f"{source}: holds several splits. Name the folder of one of them")
             source = HubDataset(dataset=str(Path(source).absolute()))
-        if isinstance(source, HubDataset):
-            yield replace(_open_hub(source), set_name=name)
+        if isinstance(source, str):
+            files = [_open(path, header_names) for path in files_of(source)]
         else:
-            yield from (replace(_open(p, header_names), set_name=name) for p in files_of(source))
+            files = [_open_hub(source) if isinstance(source, HubDataset) else _generated(source)]
+        yield from (replace(file, set_name=name, weight=weight) for file in files)
 
 
 def files_of(source: str) -> list[Path]:
@@ -81,6 +83,11 @@ def files_of(source: str) -> list[Path]:
 def _open_hub(source: HubDataset) -> DataFile:
     folder = Path(source.dataset) if Path(source.dataset).is_dir() else None
     return DataFile(source.dataset, folder, False, lambda _: read_hub(source))
+
+
+def _generated(source: Generated) -> DataFile:
+    records = generate(source)
+    return DataFile(source.generator, None, False, lambda _: iter(records), is_generated=True)
 
 
 def _open(path: Path, header_names: HeaderNames) -> DataFile:

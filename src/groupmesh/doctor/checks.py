@@ -8,10 +8,13 @@ from statistics import fmean
 from typing import Any
 
 from groupmesh.config import Config
+from groupmesh.runs.records import OF_SOURCE
 
 Steps = Sequence[Mapping[str, Any]]
 Row = Mapping[str, Any]
 RECENT_STEPS = 20
+# A source with fewer groups than this may have had no signal by chance.
+_FEWEST_GROUPS = 8
 # A step that moves a typical weight this far has wiped out what it held.
 _DIVERGED = 1.0
 # Rounding in bfloat16 gives about 0.04.
@@ -93,7 +96,7 @@ def signal(steps: Steps, config: Config) -> Finding:
         f"{same:.0%} the same text"
     )
     if flat < 0.9:
-        return Finding(figures)
+        return _sources(recent, config, figures)
     if right > flat / 2:
         return Finding(
             figures,
@@ -112,6 +115,24 @@ def signal(steps: Steps, config: Config) -> Finding:
         f"partial progress{warm_start}"
     )
     return Finding(figures, "Hardly any episode does better than its siblings", advice)
+
+
+def _sources(recent: Steps, config: Config, figures: str) -> Finding:
+    """Finds sources on which many slots are spent, and no group has signal."""
+    keys = {key for step in recent for key in step if key.startswith(OF_SOURCE)}
+    idle = {}
+    for prefix in sorted(key.removesuffix("groups") for key in keys if key.endswith("/groups")):
+        groups = sum(_values(recent, f"{prefix}groups"))
+        if _FEWEST_GROUPS <= groups == sum(_values(recent, f"{prefix}groups_without_signal")):
+            idle[prefix.removeprefix(OF_SOURCE)[:-1]] = groups
+    if not idle:
+        return Finding(figures)
+    share = sum(idle.values()) / (len(recent) * config.rollout.prompts_per_step)
+    figures += f". {share:.0%} went to sources with no signal: {', '.join(list(idle)[:5])}"
+    if share < 0.3 or config.data.curriculum:
+        return Finding(figures)
+    advice = "Set data.curriculum to true, or lower their weights"
+    return Finding(figures, "Many slots go to sources that teach nothing", advice)
 
 
 def _warm_start(config: Config) -> str:

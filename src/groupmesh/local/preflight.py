@@ -18,7 +18,7 @@ from groupmesh.media.marks import PLACEHOLDER, marks_in
 from groupmesh.models.chat import ChatFormat, keep_torch_out
 from groupmesh.models.files import locate_model, model_limits, pinned_revision
 from groupmesh.protocol.messages import Messages
-from groupmesh.runs.copying import Sources, purpose_of, split_of
+from groupmesh.runs.copying import Sources, held_out_from, purpose_of, split_of
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.vision.catalogue import TEXT_ONLY
 from groupmesh.vision.processor import MediaProcessor
@@ -85,7 +85,7 @@ def check_model(
     agents[""] = agents[config.rollout.agent or ""]
     for snapshot, sources in snapshots.items():
         purpose = purpose_of(config, split_of(sources, config))
-        places = (where for where, _ in read_rows(sources, config.data, purpose=purpose))
+        places = _places(sources, config)
         limit, reason = config.rollout.prompt_length, "rollout.prompt_length"
         remedy = "Raise the limit"
         if context and context <= limit:
@@ -114,6 +114,15 @@ def check_model(
     if not config.engine.urls and not mesh.has_queues:
         locate_model(config.model, config.model_revision)
     return chat
+
+
+def _places(sources: Sources, config: Config) -> Iterator[str]:
+    """Yields where each row came from. The sources are read again only if one is asked for."""
+    purpose, held_out = (
+        purpose_of(config, split_of(sources, config)),
+        held_out_from(sources, config),
+    )
+    yield from (w for w, _ in read_rows(sources, config.data, purpose=purpose, held_out=held_out))
 
 
 def _overlong(

@@ -27,6 +27,8 @@ def preview(config: Config, snapshot: Path, chat: ChatFormat, mesh: Mesh, *, is_
         text = _with_targets(row, config, chat)
         log.info("Row %s%s. What is trained is in ⟦brackets⟧:\n%s", row["id"], added, _quoted(text))
         return
+    if (row.get("agent") or config.rollout.agent) == "environment":
+        added = ", but for what the environment shows it"
     text = chat.render(row["messages"])
     log.info("Row %s as the model sees it%s:\n%s", row["id"], added, _quoted(text))
     if config.uses_reward:

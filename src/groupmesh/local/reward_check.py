@@ -34,7 +34,7 @@ FORMS = (
     "Answer: {}",
     "<think>\nI have it.\n</think>\n<answer>\n\\boxed{{{}}}\n</answer>",
 )
-_COMPARE_ANSWERS = ("math", "exact_match", "regex")
+_COMPARE_ANSWERS = ("math", "exact_match", "regex", "reasoning_gym")
 # These may cost money, need an engine or an episode, or have a score for any text at all.
 _NEVER_TRIED = ("judge", "remote", "agent", "model")
 # A function may cost money too, so it gets fewer rows, and no group that is very large.

@@ -54,15 +54,18 @@ class Sandbox:
         if self.run("print('ready')", "", 30) != "ready\n":
             raise UserError("bubblewrap cannot start Python here. It needs user namespaces")
 
+    def command(self, program: Path) -> list[str]:
+        mounts = ["--ro-bind", str(program), "/program.py", "--remount-ro", "/"]
+        return [*self._jail, *mounts, *self._python]
+
     def run(self, program: str, given: str | bytes, seconds: float) -> str | None:
         """Returns what the program printed, or None if it failed or ran out of time."""
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
             source = Path(folder, "program.py")
             source.write_text(program, encoding="utf-8")
-            mounts = ["--ro-bind", str(source), "/program.py", "--remount-ro", "/"]
             try:
                 subprocess.run(
-                    [*self._jail, *mounts, *self._python],
+                    self.command(source),
                     input=given.encode() if isinstance(given, str) else given,
                     stdout=output,
                     stderr=subprocess.DEVNULL,

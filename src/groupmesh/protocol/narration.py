@@ -43,10 +43,12 @@ def narrate(event: Event) -> str:
             thought = event.step_reflected
             why = f", because {thought.overruled}" if thought.overruled else ""
             action = word(pb.StepAction, thought.action)
-            return f"Reflection on {thought.step_id}: {thought.analysis} -> {action}{why}"
+            analysis = thought.analysis + " [cut off]" * thought.cut_off
+            return f"Reflection on {thought.step_id}: {analysis} -> {action}{why}"
         case "round_evaluated":
             result = event.round_evaluated
-            score = f"{result.score:g}" if result.HasField("score") else "unreadable"
+            missing = "cut off" if result.cut_off else "unreadable"
+            score = f"{result.score:g}" if result.HasField("score") else missing
             return f"Evaluation: score {score}, answer {result.answer}"
         case "round_reflected":
             return f"Reflection on the round: {event.round_reflected.analysis}"

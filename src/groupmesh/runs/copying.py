@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from groupmesh.config import Config
-from groupmesh.config.data import FileSet, HubDataset
+from groupmesh.config.sources import REASONING_GYM, AnySource, Generated
 from groupmesh.data.findings import Findings
+from groupmesh.data.held_out import HeldOutRows
 from groupmesh.data.layouts import Purpose
 from groupmesh.data.media import storing
 from groupmesh.data.rows import Row, read_rows
@@ -14,7 +15,7 @@ from groupmesh.errors import UserError
 from groupmesh.media.sources import Folder
 from groupmesh.runs.directory import RunDirectory
 
-Sources = Sequence[str | FileSet | HubDataset]
+Sources = Sequence[AnySource]
 # Any other scorer is handed the whole row, and may read what it likes.
 _READ_NO_COLUMNS = ("math", "exact_match", "regex", "format", "model", "judge")
 
@@ -28,6 +29,15 @@ def purpose_of(config: Config, split: str) -> Purpose:
     if not config.algorithm.is_supervised:
         return "prompts"
     return "targets" if split == "train" else "completions"
+
+
+def held_out_from(sources: Sources, config: Config) -> HeldOutRows:
+    """Returns the rows that these sources' generators must not repeat."""
+    is_generated = any(isinstance(source, Generated) for source in sources)
+    if not (is_generated and split_of(sources, config) == "train" and config.data.eval):
+        return HeldOutRows(())
+    rows = read_rows(config.data.eval, config.data, purpose=purpose_of(config, "eval"))
+    return HeldOutRows(row for _, row in rows)
 
 
 def copy_rows(
@@ -46,7 +56,8 @@ def copy_rows(
     media = media or RunDirectory(Path(config.output_dir)).media
     stored, findings = storing(media, config.vision, files, spend), Findings()
     split = split_of(sources, config)
-    rows = read_rows(sources, config.data, stored, findings, purpose_of(config, split))
+    purpose, held_out = purpose_of(config, split), held_out_from(sources, config)
+    rows = read_rows(sources, config.data, stored, findings, purpose, held_out)
 
     def scorable() -> Iterator[tuple[str, Row]]:
         for where, row in rows:
@@ -72,6 +83,9 @@ def copy_rows(
 
 def report(findings: Findings, config: Config, split: str) -> None:
     """Logs what was found in reading `data.train` or `data.eval`, and its unused columns."""
+    findings.column(REASONING_GYM, used=True)
+    if config.environment:
+        findings.column("seed", used=True)
     has_code = config.tools or config.rollout.agent != "single_turn"
     has_code = has_code or any(term.name not in _READ_NO_COLUMNS for term in config.reward)
     if has_code and purpose_of(config, split) != "targets":

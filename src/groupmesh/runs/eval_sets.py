@@ -62,6 +62,7 @@ def curve_id(config: Config, code: Mapping[str, str], prompts: Iterable[HeldOut]
             [temperature, config.rollout.top_p, config.seed] if temperature else None,
             [item.key for item in prompts],
             *([config.rollout.top_k] if temperature and config.rollout.top_k else []),
+            *([settings["environment"]] if config.environment else []),
         ]
     )
 

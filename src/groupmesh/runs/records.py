@@ -13,6 +13,8 @@ from groupmesh.formats.storage import commit
 
 log = logging.getLogger(__name__)
 Line = dict[str, Any]
+#: A metric of one data source is named `source/NAME/METRIC`.
+OF_SOURCE = "source/"
 # The key that counts the lines of a record without gaps, and its first value.
 _COUNTERS = {"metrics.jsonl": ("step", 1), "ledger.jsonl": ("slot", 0)}
 

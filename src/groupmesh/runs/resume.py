@@ -16,8 +16,9 @@ _OPERATIONAL: dict[str, Any] = {
     **dict.fromkeys(("output_dir", "scoring", "eval", "engine", "recovery", "external"), True),
     **dict.fromkeys(("episodes_mb", "trackers"), True),
     # The rows are compared by digest, so their files may move.
-    "data": set(Data.model_fields) - {"system_prompt", "overlong"},
+    "data": set(Data.model_fields) - {"system_prompt", "overlong", "curriculum"},
     "rollout": {"workers"},
+    "plan_execute": {"review"},
     "trainer": {
         "steps",
         "processes",
@@ -70,7 +71,7 @@ def is_only_code(change: Change) -> bool:
 def in_words(change: Change) -> str:
     def sentence(key: str, values: dict[str, Any]) -> str:
         if key == ROWS:
-            return "data.train has other rows (its files changed, or are read differently now)"
+            return "data.train has other rows (its files or weights changed, or read differently)"
         if key.startswith(_CODE):
             return f"{key.removeprefix(_CODE)} has been edited"
         return f"{key} was {values['from']!r:.100} and is now {values['to']!r:.100}"
@@ -114,6 +115,14 @@ def settings_of(config: Config) -> dict[str, Any]:
     settings["algorithm"]["plugins"] = [Path(file).name for file in config.algorithm.plugins]
     settings["rollout"]["agents"] = [Path(file).name for file in config.rollout.agents]
     settings["vision"]["family"] = config.vision.family and Path(config.vision.family).name
+    if config.environment:
+        environment = settings["environment"]
+        options = {k: v for k, v in environment["options"].items() if k not in ("url", "python")}
+        is_own = ".py:" in environment["name"]
+        settings["environment"] = {
+            "name": Path(environment["name"]).name,
+            "options": environment["options"] if is_own else options,  # A server may move.
+        }
     for entry in settings["tools"]:
         entry["name"] = Path(entry["name"]).name
         if entry["name"] == "mcp":
@@ -124,6 +133,7 @@ def settings_of(config: Config) -> dict[str, Any]:
 def code_digests(config: Config, within: Path | None = None) -> dict[str, str]:
     """Hashes the files of code that the config names, but none that lies outside `within`."""
     names = [entry.name for entry in config.reward] + [entry.name for entry in config.tools]
+    names += [config.environment.name] if config.environment else []
     digests: dict[str, str] = {}
     for name in (*names, *config.rollout.agents, *config.algorithm.plugins):
         file = Path(name.rpartition(".py:")[0] + ".py" if ".py:" in name else name)

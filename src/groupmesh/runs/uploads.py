@@ -1,11 +1,50 @@
-"""Finds the files of code that a shared mesh needs in order to run a config."""
+"""Finds the files of rows and of code that a shared mesh needs in order to run a config."""
 
+import json
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+from groupmesh.config import Config
+from groupmesh.config.sources import FileSet, Generated, HubDataset
+from groupmesh.data.generators import generate
+from groupmesh.data.held_out import HeldOutRows
+from groupmesh.data.rows import read_rows
+from groupmesh.data.sources import files_of
 from groupmesh.errors import UserError
 from groupmesh.plugins.packages import import_root, imported_files
+from groupmesh.runs.copying import held_out_from, purpose_of
 from groupmesh.runs.transfer import CODE_PATH, UPLOAD_NAME, UPLOAD_NAMES
+
+
+def data_files(config: Config, split: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Yields each file of a split, with its source's name and weight.
+
+    A generator runs here, as the coordinator runs no team's code. Its file lasts until the next.
+    """
+    sources = getattr(config.data, split)
+    held_out = held_out_from(sources, config)
+    for entry in sources:
+        source = FileSet(path=entry) if isinstance(entry, str) else entry
+        named = source.model_dump(include={"name", "weight"}, exclude_none=True)
+        if isinstance(source, HubDataset):
+            raise UserError(
+                f"data.{split}: a mesh takes files. Save the Hugging Face dataset as one"
+            )
+        if isinstance(source, FileSet):
+            yield from ((file, named) for file in files_of(source.path))
+            continue
+        with tempfile.TemporaryDirectory() as scratch:
+            file = Path(scratch, "generated.jsonl")
+            file.write_text(_generated_lines(source, config, split, held_out))
+            yield file, named
+
+
+def _generated_lines(source: Generated, config: Config, split: str, held_out: HeldOutRows) -> str:
+    purpose = purpose_of(config, split)
+    kept = {w for w, _ in read_rows([source], config.data, purpose=purpose, held_out=held_out)}
+    return "".join(f"{json.dumps(record)}\n" for where, record in generate(source) if where in kept)
 
 
 def code_uploads(names: Iterable[str]) -> dict[Path, tuple[list[str], list[Path]]]:

@@ -24,19 +24,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18groupmesh/v1/plans.proto\x12\x0cgroupmesh.v1\"v\n\x08PlanStep\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\x0c\n\x04tool\x18\x04 \x01(\t\x12\x17\n\x0fparameters_json\x18\x05 \x01(\t\x12\x14\n\x0c\x64\x65pendencies\x18\x06 \x03(\t\"O\n\x08PlanMade\x12\r\n\x05round\x18\x01 \x01(\x05\x12%\n\x05steps\x18\x02 \x03(\x0b\x32\x16.groupmesh.v1.PlanStep\x12\r\n\x05tools\x18\x03 \x03(\t\",\n\x0cPlanRejected\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"\x84\x01\n\rStepAttempted\x12\x0f\n\x07step_id\x18\x01 \x01(\t\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12\x17\n\x0fparameters_json\x18\x03 \x01(\t\x12\x0e\n\x06output\x18\x04 \x01(\t\x12+\n\nerror_kind\x18\x05 \x01(\x0e\x32\x17.groupmesh.v1.ErrorKind\"\xca\x01\n\rStepReflected\x12\x0f\n\x07step_id\x18\x01 \x01(\t\x12\x10\n\x08\x61nalysis\x18\x02 \x01(\t\x12\x32\n\x10suggested_action\x18\x03 \x01(\x0e\x32\x18.groupmesh.v1.StepAction\x12(\n\x06\x61\x63tion\x18\x04 \x01(\x0e\x32\x18.groupmesh.v1.StepAction\x12\x11\n\toverruled\x18\x05 \x01(\t\x12\x15\n\rhistory_given\x18\x06 \x01(\x08\x12\x0e\n\x06\x63\x61\x63hed\x18\x07 \x01(\x08\">\n\x0eRoundEvaluated\x12\x12\n\x05score\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x61nswer\x18\x02 \x01(\tB\x08\n\x06_score\"\"\n\x0eRoundReflected\x12\x10\n\x08\x61nalysis\x18\x01 \x01(\t\"G\n\tTaskEnded\x12*\n\x07outcome\x18\x01 \x01(\x0e\x32\x19.groupmesh.v1.TaskOutcome\x12\x0e\n\x06reason\x18\x02 \x01(\t*\x8e\x01\n\tErrorKind\x12\x1a\n\x16\x45RROR_KIND_UNSPECIFIED\x10\x00\x12\x19\n\x15\x45RROR_KIND_PARAMETERS\x10\x01\x12\x1b\n\x17\x45RROR_KIND_UNKNOWN_TOOL\x10\x02\x12\x15\n\x11\x45RROR_KIND_SERVER\x10\x03\x12\x16\n\x12\x45RROR_KIND_TIMEOUT\x10\x04*n\n\nStepAction\x12\x1b\n\x17STEP_ACTION_UNSPECIFIED\x10\x00\x12\x15\n\x11STEP_ACTION_RETRY\x10\x01\x12\x16\n\x12STEP_ACTION_REPLAN\x10\x02\x12\x14\n\x10STEP_ACTION_STOP\x10\x03*\xb3\x01\n\x0bTaskOutcome\x12\x1c\n\x18TASK_OUTCOME_UNSPECIFIED\x10\x00\x12\x1a\n\x16TASK_OUTCOME_COMPLETED\x10\x01\x12\x18\n\x14TASK_OUTCOME_STOPPED\x10\x02\x12\x18\n\x14TASK_OUTCOME_NO_PLAN\x10\x03\x12\x1e\n\x1aTASK_OUTCOME_OUT_OF_BUDGET\x10\x04\x12\x16\n\x12TASK_OUTCOME_ERROR\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18groupmesh/v1/plans.proto\x12\x0cgroupmesh.v1\"v\n\x08PlanStep\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\x0c\n\x04tool\x18\x04 \x01(\t\x12\x17\n\x0fparameters_json\x18\x05 \x01(\t\x12\x14\n\x0c\x64\x65pendencies\x18\x06 \x03(\t\"O\n\x08PlanMade\x12\r\n\x05round\x18\x01 \x01(\x05\x12%\n\x05steps\x18\x02 \x03(\x0b\x32\x16.groupmesh.v1.PlanStep\x12\r\n\x05tools\x18\x03 \x03(\t\",\n\x0cPlanRejected\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"\x84\x01\n\rStepAttempted\x12\x0f\n\x07step_id\x18\x01 \x01(\t\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12\x17\n\x0fparameters_json\x18\x03 \x01(\t\x12\x0e\n\x06output\x18\x04 \x01(\t\x12+\n\nerror_kind\x18\x05 \x01(\x0e\x32\x17.groupmesh.v1.ErrorKind\"\xdb\x01\n\rStepReflected\x12\x0f\n\x07step_id\x18\x01 \x01(\t\x12\x10\n\x08\x61nalysis\x18\x02 \x01(\t\x12\x32\n\x10suggested_action\x18\x03 \x01(\x0e\x32\x18.groupmesh.v1.StepAction\x12(\n\x06\x61\x63tion\x18\x04 \x01(\x0e\x32\x18.groupmesh.v1.StepAction\x12\x11\n\toverruled\x18\x05 \x01(\t\x12\x15\n\rhistory_given\x18\x06 \x01(\x08\x12\x0e\n\x06\x63\x61\x63hed\x18\x07 \x01(\x08\x12\x0f\n\x07\x63ut_off\x18\x08 \x01(\x08\"O\n\x0eRoundEvaluated\x12\x12\n\x05score\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x61nswer\x18\x02 \x01(\t\x12\x0f\n\x07\x63ut_off\x18\x03 \x01(\x08\x42\x08\n\x06_score\"\"\n\x0eRoundReflected\x12\x10\n\x08\x61nalysis\x18\x01 \x01(\t\"G\n\tTaskEnded\x12*\n\x07outcome\x18\x01 \x01(\x0e\x32\x19.groupmesh.v1.TaskOutcome\x12\x0e\n\x06reason\x18\x02 \x01(\t*\x8e\x01\n\tErrorKind\x12\x1a\n\x16\x45RROR_KIND_UNSPECIFIED\x10\x00\x12\x19\n\x15\x45RROR_KIND_PARAMETERS\x10\x01\x12\x1b\n\x17\x45RROR_KIND_UNKNOWN_TOOL\x10\x02\x12\x15\n\x11\x45RROR_KIND_SERVER\x10\x03\x12\x16\n\x12\x45RROR_KIND_TIMEOUT\x10\x04*n\n\nStepAction\x12\x1b\n\x17STEP_ACTION_UNSPECIFIED\x10\x00\x12\x15\n\x11STEP_ACTION_RETRY\x10\x01\x12\x16\n\x12STEP_ACTION_REPLAN\x10\x02\x12\x14\n\x10STEP_ACTION_STOP\x10\x03*\xb3\x01\n\x0bTaskOutcome\x12\x1c\n\x18TASK_OUTCOME_UNSPECIFIED\x10\x00\x12\x1a\n\x16TASK_OUTCOME_COMPLETED\x10\x01\x12\x18\n\x14TASK_OUTCOME_STOPPED\x10\x02\x12\x18\n\x14TASK_OUTCOME_NO_PLAN\x10\x03\x12\x1e\n\x1aTASK_OUTCOME_OUT_OF_BUDGET\x10\x04\x12\x16\n\x12TASK_OUTCOME_ERROR\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'groupmesh.v1.plans_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ERRORKIND']._serialized_start=803
-  _globals['_ERRORKIND']._serialized_end=945
-  _globals['_STEPACTION']._serialized_start=947
-  _globals['_STEPACTION']._serialized_end=1057
-  _globals['_TASKOUTCOME']._serialized_start=1060
-  _globals['_TASKOUTCOME']._serialized_end=1239
+  _globals['_ERRORKIND']._serialized_start=837
+  _globals['_ERRORKIND']._serialized_end=979
+  _globals['_STEPACTION']._serialized_start=981
+  _globals['_STEPACTION']._serialized_end=1091
+  _globals['_TASKOUTCOME']._serialized_start=1094
+  _globals['_TASKOUTCOME']._serialized_end=1273
   _globals['_PLANSTEP']._serialized_start=42
   _globals['_PLANSTEP']._serialized_end=160
   _globals['_PLANMADE']._serialized_start=162
@@ -46,11 +46,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STEPATTEMPTED']._serialized_start=290
   _globals['_STEPATTEMPTED']._serialized_end=422
   _globals['_STEPREFLECTED']._serialized_start=425
-  _globals['_STEPREFLECTED']._serialized_end=627
-  _globals['_ROUNDEVALUATED']._serialized_start=629
-  _globals['_ROUNDEVALUATED']._serialized_end=691
-  _globals['_ROUNDREFLECTED']._serialized_start=693
-  _globals['_ROUNDREFLECTED']._serialized_end=727
-  _globals['_TASKENDED']._serialized_start=729
-  _globals['_TASKENDED']._serialized_end=800
+  _globals['_STEPREFLECTED']._serialized_end=644
+  _globals['_ROUNDEVALUATED']._serialized_start=646
+  _globals['_ROUNDEVALUATED']._serialized_end=725
+  _globals['_ROUNDREFLECTED']._serialized_start=727
+  _globals['_ROUNDREFLECTED']._serialized_end=761
+  _globals['_TASKENDED']._serialized_start=763
+  _globals['_TASKENDED']._serialized_end=834
 # @@protoc_insertion_point(module_scope)

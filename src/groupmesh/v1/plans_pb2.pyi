@@ -246,6 +246,7 @@ class StepReflected(google.protobuf.message.Message):
     OVERRULED_FIELD_NUMBER: builtins.int
     HISTORY_GIVEN_FIELD_NUMBER: builtins.int
     CACHED_FIELD_NUMBER: builtins.int
+    CUT_OFF_FIELD_NUMBER: builtins.int
     step_id: builtins.str
     """The step."""
     analysis: builtins.str
@@ -260,6 +261,8 @@ class StepReflected(google.protobuf.message.Message):
     """True if the model was shown the execution history."""
     cached: builtins.bool
     """True if it came from an earlier task, so that nothing was sampled."""
+    cut_off: builtins.bool
+    """True if the reply was cut off."""
     def __init__(
         self,
         *,
@@ -270,8 +273,9 @@ class StepReflected(google.protobuf.message.Message):
         overruled: builtins.str = ...,
         history_given: builtins.bool = ...,
         cached: builtins.bool = ...,
+        cut_off: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["action", b"action", "analysis", b"analysis", "cached", b"cached", "history_given", b"history_given", "overruled", b"overruled", "step_id", b"step_id", "suggested_action", b"suggested_action"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "analysis", b"analysis", "cached", b"cached", "cut_off", b"cut_off", "history_given", b"history_given", "overruled", b"overruled", "step_id", b"step_id", "suggested_action", b"suggested_action"]) -> None: ...
 
 global___StepReflected = StepReflected
 
@@ -281,18 +285,22 @@ class RoundEvaluated(google.protobuf.message.Message):
 
     SCORE_FIELD_NUMBER: builtins.int
     ANSWER_FIELD_NUMBER: builtins.int
+    CUT_OFF_FIELD_NUMBER: builtins.int
     score: builtins.float
     """From 0 to 1. Absent if the evaluation could not be read."""
     answer: builtins.str
     """The answer to the task, as it stands."""
+    cut_off: builtins.bool
+    """True if it could not be read because the reply was cut off."""
     def __init__(
         self,
         *,
         score: builtins.float | None = ...,
         answer: builtins.str = ...,
+        cut_off: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_score", b"_score", "score", b"score"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_score", b"_score", "answer", b"answer", "score", b"score"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_score", b"_score", "answer", b"answer", "cut_off", b"cut_off", "score", b"score"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_score", b"_score"]) -> typing.Literal["score"] | None: ...
 
 global___RoundEvaluated = RoundEvaluated

@@ -237,11 +237,28 @@ class SyncRequest(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class RowsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     RUN_FIELD_NUMBER: builtins.int
     TOKEN_FIELD_NUMBER: builtins.int
     POLICY_FIELD_NUMBER: builtins.int
     CHECKPOINT_STEP_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
     run: builtins.str
     """teams/{team}/runs/{run}"""
     token: builtins.str
@@ -256,6 +273,10 @@ class SyncRequest(google.protobuf.message.Message):
     def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """The metrics of the policy's step."""
 
+    @property
+    def rows(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
+        """Under a curriculum: for each slot that this opens, the position of its row."""
+
     def __init__(
         self,
         *,
@@ -264,9 +285,10 @@ class SyncRequest(google.protobuf.message.Message):
         policy: groupmesh.v1.types_pb2.PolicyVersion | None = ...,
         checkpoint_step: builtins.int = ...,
         metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        rows: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["policy", b"policy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint_step", b"checkpoint_step", "metrics", b"metrics", "policy", b"policy", "run", b"run", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint_step", b"checkpoint_step", "metrics", b"metrics", "policy", b"policy", "rows", b"rows", "run", b"run", "token", b"token"]) -> None: ...
 
 global___SyncRequest = SyncRequest
 

@@ -605,6 +605,7 @@ class Group(google.protobuf.message.Message):
     SAMPLING_SECONDS_FIELD_NUMBER: builtins.int
     SCORING_SECONDS_FIELD_NUMBER: builtins.int
     OVERLONG_FIELD_NUMBER: builtins.int
+    ROW_FIELD_NUMBER: builtins.int
     slot: builtins.int
     """From 0. With B prompts a step, step s trains on slots [(s-1)B, sB)."""
     error: builtins.str
@@ -619,9 +620,13 @@ class Group(google.protobuf.message.Message):
     """Under `data.overlong: skip`, an agent loop sets this in place of sampling a prompt that is too
     long. The slot then draws another.
     """
+    row: builtins.int
+    """While it waits for its first draw: the position of the row that a curriculum has chosen."""
     @property
     def prompt(self) -> global___Prompt:
-        """A function of the dataset, the seed, the slot and the number of discarded draws."""
+        """A function of the dataset, the seed, the slot and the number of discarded draws, and under a
+        curriculum of the earlier groups' rewards.
+        """
 
     @property
     def trajectories(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Trajectory]:
@@ -653,8 +658,10 @@ class Group(google.protobuf.message.Message):
         sampling_seconds: builtins.float = ...,
         scoring_seconds: builtins.float = ...,
         overlong: builtins.bool = ...,
+        row: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["prompt", b"prompt", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["discarded", b"discarded", "error", b"error", "overlong", b"overlong", "prompt", b"prompt", "sampling", b"sampling", "sampling_seconds", b"sampling_seconds", "scoring_seconds", b"scoring_seconds", "seeds", b"seeds", "slot", b"slot", "traceparent", b"traceparent", "trajectories", b"trajectories"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_row", b"_row", "prompt", b"prompt", "row", b"row", "sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_row", b"_row", "discarded", b"discarded", "error", b"error", "overlong", b"overlong", "prompt", b"prompt", "row", b"row", "sampling", b"sampling", "sampling_seconds", b"sampling_seconds", "scoring_seconds", b"scoring_seconds", "seeds", b"seeds", "slot", b"slot", "traceparent", b"traceparent", "trajectories", b"trajectories"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_row", b"_row"]) -> typing.Literal["row"] | None: ...
 
 global___Group = Group

@@ -12,7 +12,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from groupmesh.config.data import Columns, HubDataset
+from groupmesh.config.data import Columns
+from groupmesh.config.sources import HubDataset
 from groupmesh.config.vision import Vision
 from groupmesh.data.archive import UploadedFolder, archive_media
 from groupmesh.data.media import storing

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from groupmesh.config.data import Columns, HubDataset
+from groupmesh.config.data import Columns
+from groupmesh.config.sources import HubDataset
 from groupmesh.data.rows import read_rows
 from groupmesh.data.schedule import row_for_slot
 from groupmesh.data.snapshot import IndexedSnapshot, write_snapshot

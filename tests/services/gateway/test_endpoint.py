@@ -323,15 +323,17 @@ async def test_a_commands_own_anthropic_key_is_left_alone_unless_the_config_says
         "import os, urllib.request as web\nkey = os.environ['ANTHROPIC_API_KEY']\n"
         "url = os.environ['OPENAI_BASE_URL'] + '/responses'\n"
         "headers = {'X-Api-Key': os.environ['OPENAI_API_KEY']}\n"
-        "web.urlopen(web.Request(url, b'{\"input\": \"hi\"}', headers))\n"
-        "print(key.startswith('ep-'), url == os.environ.get('ANTHROPIC_BASE_URL', '') + '/v1/responses')"
+        'web.urlopen(web.Request(url, b\'{"input": "hi"}\', headers))\n'
+        "print(key.startswith('ep-'), url == f\"{os.getenv('ANTHROPIC_BASE_URL')}/v1/responses\")"
     )
     external = {"command": ["python", "agent.py"], "anthropic": setting}
     mesh = await start(rollout__agent="command", external=external)
     assert (await mesh.episode).response == f"{is_ours} {is_ours}"
 
 
-async def test_a_served_run_streams_several_choices_and_ends_each_at_its_stop(tmp_path, roomy, serve):
+async def test_a_served_run_streams_several_choices_and_ends_each_at_its_stop(
+    tmp_path, roomy, serve
+):
     config = Config.model_validate(settings(roomy), context={"folder": tmp_path})
 
     class Runs(RunServiceServicer):
@@ -351,3 +353,13 @@ async def test_a_served_run_streams_several_choices_and_ends_each_at_its_stop(tm
         await pool.close()
     assert events.count('{"content": "y"}') == events.count('"finish_reason": "stop"') == 2
     assert "!" not in events and model.requests[0].seed != model.requests[1].seed
+
+
+async def test_a_command_that_crashes_on_a_reply_that_was_cut_off_is_scored(start, tmp_path):
+    (tmp_path / "agent.py").write_text(
+        "import openai\nassert openai.OpenAI().responses.create(input='hi').status == 'completed'"
+    )
+    external = {"command": ["python", "agent.py"]}
+    mesh = await start(rollout__agent="command", external=external, rollout__turn_length=1)
+    episode = await mesh.episode
+    assert (episode.response, episode.reward.error) == ("o", "")

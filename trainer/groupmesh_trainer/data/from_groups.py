@@ -7,6 +7,7 @@ import numpy as np
 
 from groupmesh.config import Config
 from groupmesh.protocol.trajectories import sampled_segments, scored, sound
+from groupmesh.runs.records import OF_SOURCE
 from groupmesh.v1 import types_pb2 as pb
 from groupmesh.vision.patches import Token, with_patches
 from groupmesh_trainer.algorithms.corrections import overlong_penalty
@@ -32,21 +33,25 @@ def usable(group: pb.Group, config: Config) -> list[pb.Trajectory]:
 
 def to_samples(groups: Sequence[pb.Group], config: Config) -> list[list[Sample]]:
     """Returns each group's samples, which have their rewards and not yet their advantages."""
-    return [[_sample(t, config) for t in usable(group, config)] for group in groups]
+    return [[_sample(t, _label(group), config) for t in usable(group, config)] for group in groups]
 
 
-def _sample(trajectory: pb.Trajectory, config: Config) -> Sample:
+def _label(group: pb.Group) -> str:
+    return f"{OF_SOURCE}{name}/" if (name := group.prompt.data_source) else ""
+
+
+def _sample(trajectory: pb.Trajectory, label: str, config: Config) -> Sample:
     every = (_branch(sequence, trajectory.grammars) for sequence in trajectory.sequences)
     branches = tuple(branch for branch in every if branch.targets)
     if config.algorithm.is_supervised:
-        return Sample(branches)
+        return Sample(branches, label=label)
     turns = [segment.sampled for segment in sampled_segments(trajectory)]
     sampler, extra = [p for turn in turns for p in turn.logprobs], {}
     if config.uses_reward:
         extra["rewards"] = [*[0.0] * (len(sampler) - 1), shaped_reward(trajectory, config)]
     if config.teacher:
         extra["teacher_log_probs"] = [p for turn in turns for p in turn.teacher_logprobs]
-    sample = Sample(branches, sampler_log_probs=sampler, extra=extra)
+    sample = Sample(branches, sampler_log_probs=sampler, extra=extra, label=label)
     if not config.algorithm.score_centering:
         return sample
     shape = -1, config.algorithm.score_centering.top_logprobs

@@ -15,10 +15,13 @@ from groupmesh.protocol.trajectories import (
     tool_uses,
     valid_share,
 )
+from groupmesh.runs.records import OF_SOURCE
 from groupmesh.tools.parsing import FORMATS, parse_tool_calls
 from groupmesh.v1.events_pb2 import ToolOutcome
 from groupmesh.v1.types_pb2 import FINISH_REASON_LENGTH, Group
 from groupmesh_trainer.data.from_groups import shaped_reward, usable
+
+_MAX_SOURCES = 64
 
 
 def status(group: Group, config: Config) -> str:
@@ -41,6 +44,8 @@ def ledger_line(group: Group, step: int, config: Config) -> dict[str, Any]:
         "prompt_id": group.prompt.id,
         "status": status(group, config),
     }
+    if group.prompt.data_source:
+        line["data_source"] = group.prompt.data_source
     for draw in group.discarded:
         line.setdefault("skipped" if draw.overlong else "discarded", []).append(draw.prompt_id)
     if reasons := errors(group, config.episodes_per_group):
@@ -81,6 +86,31 @@ def batch_metrics(groups: Sequence[Group], step: int, config: Config) -> dict[st
         **_episode_metrics(groups),
         **_symptoms(groups, config),
     }
+
+
+class SourceMetrics:
+    """Gives a step's metrics again for each `data_source`, once a run is known to have several."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._seen = config, set[str]()
+
+    def with_sources(
+        self, update: dict[str, float], groups: Sequence[Group], step: int
+    ) -> dict[str, float]:
+        by_source = defaultdict[str, list[Group]](list)
+        for group in groups:
+            by_source[group.prompt.data_source].append(group)
+        self._seen |= by_source.keys()
+        metrics = {key: value for key, value in update.items() if not key.startswith(OF_SOURCE)}
+        metrics |= batch_metrics(groups, step, self._config)
+        if len(self._seen) == 1 == len(self._config.data.train):
+            return metrics
+        for name in sorted(by_source.keys() - {""})[:_MAX_SOURCES]:
+            own, prefix = by_source[name], f"{OF_SOURCE}{name}/"
+            figures = {"groups": len(own), **batch_metrics(own, step, self._config)}
+            metrics |= {prefix + key: value for key, value in figures.items()}
+            metrics |= {key: value for key, value in update.items() if key.startswith(prefix)}
+        return metrics
 
 
 def _symptoms(groups: Sequence[Group], config: Config) -> dict[str, float]:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from groupmesh.data.snapshot import IndexedSnapshot
 from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.process import tracing
 from groupmesh.process.hardware import shares_gpu
@@ -21,7 +22,8 @@ from groupmesh.runs.eval_figures import tracked_figures
 from groupmesh.runs.evaluation import Evaluator
 from groupmesh.runs.records import RecordFile, read_record
 from groupmesh.v1.types_pb2 import Group, PolicyVersion
-from groupmesh_trainer.loop.accounting import FailureWatch, batch_metrics, ledger_line
+from groupmesh_trainer.loop.accounting import FailureWatch, SourceMetrics, ledger_line
+from groupmesh_trainer.loop.curriculum import Curriculum
 from groupmesh_trainer.loop.learner import Learner
 from groupmesh_trainer.loop.link import Link
 from groupmesh_trainer.loop.trackers import Trackers
@@ -51,6 +53,11 @@ class Leader:
         self._saving_step = self._saved_step = step = self._learner.step
         self._metrics = RecordFile(directory.metrics, step)
         self._ledger = RecordFile(directory.ledger, step)
+        self._curriculum = None
+        if self._config.data.curriculum:
+            rows, ledger = IndexedSnapshot(directory.train_rows), read_record(directory.ledger)
+            self._curriculum = Curriculum(directory.read(), rows, ledger, step)
+        self._by_source = SourceMetrics(self._config)
         self._evaluations = RecordFile(directory.evaluations, step if chosen else -1)
         self._results = list(read_record(directory.evaluations))
         roll_back(directory.eval_episodes, step)
@@ -111,8 +118,7 @@ class Leader:
                 self._announce()
         ended = time.monotonic()
         self._latest_metrics = {
-            **update,
-            **batch_metrics(groups, step, self._config),
+            **self._by_source.with_sources(update, groups, step),
             "ranks": self._learner.ranks.count,
             "wait_seconds": arrived - previous_end,
             "update_seconds": updated - arrived,
@@ -121,7 +127,9 @@ class Leader:
         }
         self._episodes.write(step, groups)
         self._trackers.send(step, self._latest_metrics)
-        self._ledger.append(*(ledger_line(group, step, self._config) for group in groups))
+        self._ledger.append(*(lines := [ledger_line(g, step, self._config) for g in groups]))
+        if self._curriculum:
+            self._curriculum.advance(step, lines)
         self._metrics.append({"step": step, **self._latest_metrics})
         if not is_finite:  # The step is recorded first, for `doctor` to read.
             self._learner.saver.wait()
@@ -141,7 +149,8 @@ class Leader:
         if self._learner.saver.check():
             self._saved_step = self._saving_step
         saved = min(self._saved_step, self._policy.step)
-        self._link.sync(self._policy, saved, self._latest_metrics)
+        rows = self._curriculum.chosen if self._curriculum else {}
+        self._link.sync(self._policy, saved, self._latest_metrics, rows)
 
     def _version(self) -> PolicyVersion:
         return PolicyVersion(

@@ -36,9 +36,15 @@ class Link:
         self._wait(rpc.call(self._stub.Attach, pb.AttachRequest(run=self.run, token=self._token)))
         self._attached = True
 
-    def sync(self, policy: PolicyVersion, checkpoint: int, metrics: Mapping[str, float]) -> None:
+    def sync(
+        self,
+        policy: PolicyVersion,
+        checkpoint: int,
+        metrics: Mapping[str, float],
+        rows: Mapping[int, int],
+    ) -> None:
         request = pb.SyncRequest(
-            run=self.run, token=self._token, policy=policy, checkpoint_step=checkpoint
+            run=self.run, token=self._token, policy=policy, checkpoint_step=checkpoint, rows=rows
         )
         request.metrics.update(metrics)
         self._wait(rpc.call(self._stub.Sync, request))

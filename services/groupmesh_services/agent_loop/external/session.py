@@ -106,6 +106,7 @@ class _Caller:
         except (OutOfBudget, OverlongPrompt) as error:
             session.is_out_of_budget |= isinstance(error, OutOfBudget)
             raise out_of_room(str(error)) from None
+        session.is_out_of_budget |= train and reply.cut_off  # The Agents SDK raises for that.
         session.has_reasoned |= reply.content != reply.message["content"]
         return reply
 

@@ -14,7 +14,7 @@ from groupmesh_services.agent_loop.plan_execute.execution import Execution
 from groupmesh_services.agent_loop.plan_execute.plans import read_plan
 from groupmesh_services.agent_loop.plan_execute.reflection import ReflectionCache
 from groupmesh_services.agent_loop.plan_execute.review import review
-from groupmesh_services.agent_loop.plan_execute.task import Over, Task, task_text
+from groupmesh_services.agent_loop.plan_execute.task import CUT_OFF, Over, Task, task_text
 
 
 class PlanExecuteAgent(AgentLoop):
@@ -24,8 +24,9 @@ class PlanExecuteAgent(AgentLoop):
     @staticmethod
     def opening(config: Config, tools: list[Any], prompt: Messages) -> tuple[Messages, list[Any]]:
         """Returns the messages and tools of the first call, by which prompts are measured."""
-        examples = config.plan_execute.examples
-        return prompts.plan(task_text(prompt), prompts.by_name(tools), examples).messages, []
+        return prompts.plan(
+            task_text(prompt), prompts.by_name(tools), config.plan_execute
+        ).messages, []
 
     async def run(self, episode: Episode) -> None:
         task, episode.answer = Task(episode, self._cache), ""
@@ -50,7 +51,7 @@ async def _within_budgets(task: Task, tools: Tools) -> pb.TaskEnded:
                     return pb.TaskEnded(outcome=pb.TASK_OUTCOME_COMPLETED)
                 if number < task.settings.rounds:
                     lesson = await task.ask(prompts.learn(task.history(), result))
-                    task.emit(round_reflected=pb.RoundReflected(analysis=lesson.strip()))
+                    task.emit(round_reflected=pb.RoundReflected(analysis=lesson.content.strip()))
         reason = "no rounds left"
     except Over as over:
         return pb.TaskEnded(outcome=over.outcome, reason=str(over))
@@ -74,11 +75,16 @@ async def _plan(task: Task, tools: Tools, round_number: int) -> pb.PlanMade:
     known, settings, log = prompts.by_name(tools.schemas), task.settings, task.log
     history, rejected = task.history() if log.steps else "", None
     for _ in range(settings.plan_attempts):
-        text = await task.ask(prompts.plan(task.text, known, settings.examples, history, rejected))
+        reply = await task.ask(prompts.plan(task.text, known, settings, history, rejected))
         try:
-            plan = read_plan(text, known, log.outputs, len(log.steps) + 1, settings.max_steps)
+            plan = read_plan(
+                reply.content, known, log.outputs, len(log.steps) + 1, settings.max_steps
+            )
         except ValueError as error:
-            task.emit(plan_rejected=(rejected := pb.PlanRejected(reason=str(error), text=text)))
+            reason = CUT_OFF if reply.cut_off else str(error)
+            task.emit(
+                plan_rejected=(rejected := pb.PlanRejected(reason=reason, text=reply.content))
+            )
             continue
         plan.round = round_number
         task.emit(plan_made=plan)
@@ -90,12 +96,12 @@ async def _evaluate(task: Task) -> pb.RoundEvaluated:
     """If the model gives no answer that can be read, the last step's output stands."""
     task.episode.answer = list(task.log.outputs.values())[-1]
     result = pb.RoundEvaluated(answer=task.episode.answer)
-    text = await task.ask(prompts.evaluate(task.history()))
+    reply = await task.ask(prompts.evaluate(task.history()))
     try:
-        given = first_json(text)
+        given = first_json(reply.content)
         result.answer = task.episode.answer = str(given["answer"])
         result.score = min(1, max(0, float(given["score"])))
     except (ValueError, TypeError, KeyError, OverflowError):
-        pass
+        result.cut_off = reply.cut_off
     task.emit(round_evaluated=result)
     return result

@@ -67,10 +67,11 @@ class Execution:
         is_first = not with_history and not reflection.earlier_failures(log, failure)
         cached = suggestion = task.cache.get(key) if is_first else None
         if suggestion is None:
-            selected = [prompts.by_name(self._tools.schemas)[name] for name in self._plan.tools]
+            tools, selected = prompts.by_name(self._tools.schemas), self._plan.tools
             history = task.history(failure.tool) if with_history else ""
-            text = await task.ask(prompts.reflect(task.text, step, failure, selected, history))
-            suggestion = reflection.read_suggestion(text, failure)
+            question = prompts.reflect(task.text, step, failure, tools, selected, history)
+            reply = await task.ask(question)
+            suggestion = reflection.read_suggestion(reply.content, failure, reply.cut_off)
             filled = with_outputs(suggestion.parameters, log.outputs)
             is_general = is_first and filled == suggestion.parameters  # It uses no step's output.
             if is_general and suggestion.action and task.cache.maxsize:
@@ -87,9 +88,14 @@ class Execution:
             overruled=overruled,
             history_given=with_history,
             cached=bool(cached),
+            cut_off=suggestion.cut_off,
         )
         task.emit(step_reflected=thought)
         # Stop beats replan.
         if action > (self._halt.action if self._halt else pb.STEP_ACTION_RETRY):
             self._halt = thought
-        return suggestion
+        if suggestion.action == pb.STEP_ACTION_RETRY:
+            return suggestion
+        return replace(
+            suggestion, tool=failure.tool, parameters=json.loads(failure.parameters_json)
+        )

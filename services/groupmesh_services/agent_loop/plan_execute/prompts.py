@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from groupmesh.config.plan_execute import PlanExample
+from groupmesh.config.plan_execute import PlanExecute
 from groupmesh.protocol.messages import Messages
 from groupmesh.protocol.narration import narrate_step, word
 from groupmesh.v1 import plans_pb2 as pb
+from groupmesh_services.agent_loop.plan_execute import schemas
 
 PLANNING = """\
 You plan a task as calls of these tools:
@@ -22,12 +23,12 @@ Retry only with a new cause, a new angle, another tool or other parameters, or i
 changed. Otherwise you must stop (a server fault, or the task cannot be solved) or replan (the \
 task was split up wrongly).
 Reply only with JSON: {"analysis": "...", "suggested_action": "retry", "replan" or "stop"}. With \
-"retry", add "parameters", and "tool" to change it."""
+"retry", add the "tool" and its "parameters"."""
 EVALUATING = (
     'Judge whether the task is done. Reply only with JSON: its "answer", and a "score" from 0 to 1.'
 )
 LEARNING = "The task is not done yet. Say briefly what the next plan must do differently."
-REVIEWING = "The task is over. Say briefly how it went, and what would have been better."
+REVIEWING = "The task is over, and its verdict stands. Say briefly what would have been better."
 _EVALUATED = [
     {
         "role": "user",
@@ -41,14 +42,8 @@ _EVALUATED = [
 @dataclass(frozen=True)
 class Ask:
     messages: Messages
-    schema: dict[str, Any] | None = None
-
-
-def _object(required: Sequence[str], **properties: Any) -> dict[str, Any]:
-    return {"type": "object", "properties": properties, "required": list(required)}
-
-
-_TEXT, _ANY_OBJECT = {"type": "string"}, {"type": "object"}
+    #: The first of these that the engine can enforce binds the reply.
+    schemas: Sequence[dict[str, Any]] = ()
 
 
 def _json(value: Any) -> str:
@@ -68,77 +63,67 @@ def _listed(tools: Iterable[Any]) -> str:
 
 
 def _ask(
-    system: str, parts: Iterable[str], shown: Messages | None = None, schema: Any = None
+    system: str, parts: Iterable[str], shown: Messages | None = None, bounds: Sequence[Any] = ()
 ) -> Ask:
     question = {"role": "user", "content": "\n\n".join(filter(None, parts))}
-    return Ask([{"role": "system", "content": system}, *(shown or ()), question], schema)
+    return Ask([{"role": "system", "content": system}, *(shown or ()), question], bounds)
 
 
 def plan(
     task: str,
     tools: Mapping[str, Any],
-    examples: Sequence[PlanExample],
+    settings: PlanExecute,
     history: str = "",
     rejected: pb.PlanRejected | None = None,
 ) -> Ask:
     shown = [
         {"role": role, "content": content}
-        for example in examples
+        for example in settings.examples
         for role, content in (
             ("user", example.task),
             ("assistant", _json({"steps": example.steps})),
         )
     ]
-    step = _object(
-        ["id", "tool", "parameters"],
-        id=_TEXT,
-        name=_TEXT,
-        description=_TEXT,
-        tool={"enum": list(tools)},
-        parameters=_ANY_OBJECT,
-        dependencies={"type": "array", "items": _TEXT},
-    )
     complaint = f"Your plan {rejected.text:.600} was invalid: {rejected.reason}" if rejected else ""
-    schema = _object(["steps"], steps={"type": "array", "items": step, "minItems": 1})
+    bounds = [schemas.plan(tools, settings.max_steps, is_loose) for is_loose in (False, True)]
     system = PLANNING.format(tools=_listed(tools.values()))
-    return _ask(system, [history, complaint, task], shown, schema)
+    return _ask(system, [history, complaint, task], shown, bounds)
 
 
 def reflect(
-    task: str, step: pb.PlanStep, failure: pb.StepAttempted, tools: Iterable[Any], history: str
+    task: str,
+    step: pb.PlanStep,
+    failure: pb.StepAttempted,
+    tools: Mapping[str, Any],
+    selected: Sequence[str],
+    history: str,
 ) -> Ask:
     failed = (
         f"Step: {narrate_step(step)}\nCalled: {failure.tool} {failure.parameters_json}\n"
         f"Error ({word(pb.ErrorKind, failure.error_kind)}): {failure.output}"
     )
-    schema = _object(
-        ["analysis", "suggested_action"],
-        analysis=_TEXT,
-        suggested_action={"enum": ["retry", "replan", "stop"]},
-        tool=_TEXT,
-        parameters=_ANY_OBJECT,
-    )
-    return _ask(
-        REFLECTING,
-        [f"Selected tools:\n{_listed(tools)}", history or f"Task: {task}", failed],
-        None,
-        schema,
-    )
+    listed = f"Selected tools:\n{_listed(tools[name] for name in selected)}"
+    if others := [name for name in tools if name not in selected]:
+        listed += f"\nOther tools: {', '.join(others)}"
+    bounds = [schemas.reflection(tools, is_loose) for is_loose in (False, True)]
+    return _ask(REFLECTING, [listed, history or f"Task: {task}", failed], None, bounds)
 
 
 def evaluate(history: str) -> Ask:
-    schema = _object(["answer", "score"], answer=_TEXT, score={"type": "number"})
-    return _ask(EVALUATING, [history], _EVALUATED, schema)
+    return _ask(EVALUATING, [history], _EVALUATED, [schemas.EVALUATION])
 
 
 def learn(history: str, result: pb.RoundEvaluated) -> Ask:
     return _ask(LEARNING, [history, f"The answer {result.answer} scored {result.score:g}."])
 
 
-def review(history: str, rounds: Sequence[dict[str, Any]], key_events: Sequence[str]) -> Ask:
+def review(
+    history: str, rounds: Sequence[dict[str, Any]], key_events: Sequence[str], verdict: str
+) -> Ask:
     counted = (
         "Round {round}: {total} steps, {succeeded} succeeded, {failed} failed, ".format(**entry)
         + ("not scored" if entry["score"] is None else f"score {entry['score']:g}")
         for entry in rounds
     )
-    return _ask(REVIEWING, [history, "\n".join(counted), "\n".join(["Key events:", *key_events])])
+    events = "\n".join(["Key events:", *key_events])
+    return _ask(REVIEWING, [history, "\n".join(counted), events, f"Verdict: {verdict}"])

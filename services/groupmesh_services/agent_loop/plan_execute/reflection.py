@@ -26,9 +26,10 @@ class Suggestion:
     action: pb.StepAction.ValueType
     tool: str
     parameters: dict[str, Any]
+    cut_off: bool = False
 
 
-def read_suggestion(text: str, failure: pb.StepAttempted) -> Suggestion:
+def read_suggestion(text: str, failure: pb.StepAttempted, cut_off: bool = False) -> Suggestion:
     """Reads a suggestion. What it leaves out stays as in the failed attempt."""
     try:
         given = first_json(text)
@@ -46,6 +47,7 @@ def read_suggestion(text: str, failure: pb.StepAttempted) -> Suggestion:
         action,
         str(given.get("tool") or failure.tool),
         parameters if isinstance(parameters, dict) else json.loads(failure.parameters_json),
+        cut_off,
     )
 
 
@@ -62,7 +64,7 @@ def gets_history(log: TaskLog, failure: pb.StepAttempted, rule: str) -> bool:
     earlier = earlier_failures(log, failure)
     if rule == "same_kind":
         return any(other.error_kind == failure.error_kind for other in earlier)
-    return rule == "always" or bool(earlier)
+    return rule == "always" or (rule == "same_tool" and bool(earlier))
 
 
 def decide(
@@ -70,11 +72,17 @@ def decide(
 ) -> tuple[pb.StepAction.ValueType, str]:
     """Returns what to do, and why if it is not what was suggested."""
     instead = pb.STEP_ACTION_REPLAN if failure.error_kind in _OUR_FAULTS else pb.STEP_ACTION_STOP
+    has_retries = len(log.steps[failure.step_id].attempts) <= settings.retries
+    if is_transient(failure) and has_retries and suggestion.action != pb.STEP_ACTION_RETRY:
+        return pb.STEP_ACTION_RETRY, "the error may pass"
     if not suggestion.action:
-        return instead, "the reflection named no action"
+        return (
+            instead,
+            f"the reflection {'was cut off' if suggestion.cut_off else 'named no action'}",
+        )
     if suggestion.action != pb.STEP_ACTION_RETRY:
         return suggestion.action, ""
-    if len(log.steps[failure.step_id].attempts) > settings.retries:
+    if not has_retries:
         return instead, "the step has no retries left"
     call = (suggestion.tool, suggestion.parameters)
     is_identical = any((f.tool, json.loads(f.parameters_json)) == call for f in log.failures)

@@ -38,6 +38,7 @@ async def review(task: Task, ended: pb.TaskEnded, *, ask_model: bool) -> None:
         "task": task.text,
         "outcome": word(pb.TaskOutcome, ended.outcome),
         "reason": ended.reason,
+        "verdict": _verdict(ended, statistics),
         "answer": task.episode.answer,
         "statistics": statistics,
         "steps": [_described(record) for record in log.steps.values()],
@@ -47,21 +48,32 @@ async def review(task: Task, ended: pb.TaskEnded, *, ask_model: bool) -> None:
     }
     task.episode.info |= {"outcome": line["outcome"], "statistics": statistics}
     try:
-        if ask_model:
+        if not task.settings.review:
+            line["evaluation_error"] = "plan_execute.review is off"
+        elif ask_model:
             brief = [
                 shorten(text, _KEY_EVENT_CHARACTERS) for text in key_events[-_KEY_EVENTS_SHOWN:]
             ]
-            question = prompts.review(task.history(), statistics["rounds"], brief)
+            question = prompts.review(task.history(), statistics["rounds"], brief, line["verdict"])
             async with asyncio.timeout(task.settings.seconds):
                 line |= {
-                    "evaluation": await task.ask(question, beyond_budget=True),
+                    "evaluation": (await task.ask(question, is_afterwards=True)).content,
                     "evaluation_error": None,
                 }
     except Exception as error:
         line["evaluation_error"] = rpc.reason_for(error)
     finally:
         line |= {"model_calls": task.model_calls, "prompt_tokens": task.prompt_tokens}
+        line |= {"sampled_tokens": task.sampled_tokens, "cut_off_replies": task.cut_off_replies}
         _append(Path(task.episode.config.output_dir, "post_task_evaluations.jsonl"), line)
+
+
+def _verdict(ended: pb.TaskEnded, statistics: dict[str, Any]) -> str:
+    """Says how the task went, from its events alone."""
+    counts = "{succeeded} of {total} steps succeeded, and {failed} failed".format(**statistics)
+    if ended.outcome == pb.TASK_OUTCOME_COMPLETED:
+        return f"The task was completed. {counts}."
+    return f"The task was not completed ({word(pb.TaskOutcome, ended.outcome)}). {counts}."
 
 
 def _described(record: StepRecord) -> dict[str, Any]:

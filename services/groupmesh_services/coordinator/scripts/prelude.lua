@@ -5,7 +5,7 @@ local queues = {          -- sorted sets: slot -> when it can be claimed
   score = KEYS[3],
 }
 local leases = KEYS[4]    -- hash: slot -> the current lease's token
-local pending = KEYS[5]   -- hash: slot -> a group that waits for scores, or for another draw
+local pending = KEYS[5]   -- hash: slot -> a group that waits for scores, or for a draw
 local scored = KEYS[6]    -- hash: slot -> a finished group
 local accepted = KEYS[7]  -- hash: stage:slot -> the token of the accepted submit
 local setbacks = KEYS[8]  -- hash: failed:slot and expired:slot -> a count

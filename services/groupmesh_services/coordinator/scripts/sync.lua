@@ -17,6 +17,12 @@ for slot = window_start, window_end - 1 do
     redis.call('ZADD', queues.sample, 'NX', slot, slot)
   end
 end
+-- The rest are pairs of a slot and the group that names its row.
+for index = 8, #ARGV, 2 do
+  if redis.call('ZSCORE', queues.sample, ARGV[index]) then
+    redis.call('HSETNX', pending, ARGV[index], ARGV[index + 1])
+  end
+end
 redis.call('HSET', meta, 'step', step, 'policy', policy, 'metrics', metrics, 'freed', saved_end,
   'window_end', window_end)
 announce('sample')

@@ -163,11 +163,11 @@ async def test_each_budget_ends_the_task(solve, settings, text, reason):
 
 
 @pytest.mark.parametrize("turns", [1, 2, 5])
-async def test_the_last_turn_is_kept_for_the_review(solve, turns):
+async def test_the_review_needs_no_turn(solve, turns):
     planner = Planner(plan=[plan(step("a", "bad"))], reflect=[say("replan")])
     line = await solve(planner, rollout__max_turns=turns)
     assert (line["reason"], line["evaluation"]) == ("no turns left", "Reviewed.")
-    assert line["model_calls"] == turns
+    assert line["model_calls"] == turns + 1
 
 
 async def test_a_task_that_ends_in_an_error_is_reviewed_too(solve):
@@ -204,7 +204,7 @@ async def test_first_reflections_are_cached_across_tasks_and_never_trained_on(so
     ] == [True, False]
     first.reward.value, second.reward.value = 1, 0
     (samples,) = to_samples([Group(trajectories=[first, second])], worker.config)
-    assert [len(sample.branches) for sample in samples] == [4, 3]
+    assert [len(sample.branches) for sample in samples] == [3, 2]
 
 
 async def test_with_a_chat_server_schemas_are_used_and_a_failed_review_keeps_the_statistics(solve):
@@ -263,3 +263,58 @@ async def test_a_hundred_random_tasks_at_once_leave_whole_lines_that_count_what_
         for ran in (s for s in line["steps"] if s["attempts"]):
             assert all(status[needed] == "succeeded" for needed in ran["dependencies"])
             assert ran["status"] == "succeeded" or ran["reflection"]["analysis"]
+
+
+@pytest.mark.parametrize("reflection", [say("stop"), say("replan", tool="b"), "No JSON"])
+async def test_a_transient_error_is_retried_whatever_the_reflection_says(solve, reflection):
+    planner = Planner(
+        plan=[plan(step("a", "busy"))], reflect=[reflection], review=["All went well"]
+    )
+    line = await solve(planner, {"replans": 0, "history": "never"})
+    assert [attempt["tool"] for attempt in line["steps"][0]["attempts"]] == ["a"] * 3
+    assert planner.histories == [False] * 3
+    assert line["verdict"].startswith("The task was not completed (")
+    assert line["verdict"].endswith("0 of 1 steps succeeded, and 1 failed.")
+    assert line["verdict"] in planner.asked["review"][0]
+
+
+@pytest.mark.parametrize("kind", ["plan", "reflect", "evaluate"])
+async def test_a_reply_that_is_cut_off_is_reported(solve, kind):
+    first = plan(step("a", "bad" if kind == "reflect" else "fine"))
+    planner = Planner(**{"plan": [first], kind: ['{"analysis": "' + "x" * 200]})
+    line = await solve(planner, {"plan_attempts": 1, "replans": 0}, rollout__turn_length=150)
+    assert line["cut_off_replies"] == 1 and "cut off" in line["key_events"][0]
+
+
+async def test_replies_are_bound_to_the_tools_own_names_and_parameters(solve, worker):
+    def number(value):
+        return {"id": "y", "tool": "double", "parameters": {"number": value}}
+
+    retry = {"analysis": "", "suggested_action": "retry", "tool": "b", "parameters": {"text": "4"}}
+    for steps, reflection, is_allowed in [
+        ([step("a", "bad"), number("${x}")], retry, True),
+        ([number(2)], retry, True),
+        ([number("two")], retry, False),
+        ([step("c", "fine")], retry, False),
+        ([step("double", "fine")], retry, False),
+        ([step("a", "bad")], retry | {"parameters": {"txt": "4"}}, False),
+    ]:
+        await solve.start(Planner(plan=[plan(*steps)], reflect=[reflection]))
+        worker.model.constrained = True
+        episode = await worker.episode()
+        assert episode.response == "done" if is_allowed else "grammar" in episode.reward.error
+        await worker.close()
+
+
+async def test_a_tool_whose_schema_cannot_be_enforced_is_bound_by_its_names(
+    solve, worker, tmp_path
+):
+    (tmp_path / "tools.py").write_text(
+        "import enum\nUnit = enum.Enum('Unit', {'c': 'c'})\n"
+        "def a(tags: set[int], unit: Unit):\n    return 'ok'\n"
+    )
+    given = {"id": "x", "tool": "a", "parameters": {"tags": [1], "unit": "c"}}
+    await solve.start(Planner(plan=[plan(given)]))
+    worker.model.constrained = True
+    episode = await worker.episode()
+    assert episode.response == "done" and '"tags"' in episode.grammars[0]

@@ -1,4 +1,6 @@
 # A game with three turns. Its rows are seeds, and a win earns 1.
+# groupmesh train warm-start.yaml
+# groupmesh train config.yaml start_from=runs/warm-start
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: runs/doors
 environment: doors.py:Doors
@@ -7,7 +9,7 @@ rollout:
   turn_length: 6
   response_length: 128
 trainer:
-  steps: 40
-  learning_rate: 3.0e-4
+  steps: 15
+  learning_rate: 2.0e-4
 eval:
-  every: 10
+  every: 15

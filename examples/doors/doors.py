@@ -15,7 +15,7 @@ class Doors:
     def step(self, action):
         """The first colour in the reply is the choice. Only the third room's door is a win."""
         named = [word for word in re.findall("[a-z]+", action.lower()) if word in COLOURS]
-        if named[:1] != [self._safe]:
+        if named[:1] != [self.safe]:
             return "", 0.0, True
         self._passed += 1
         if self._passed == ROOMS:
@@ -24,8 +24,18 @@ class Doors:
 
     def _room(self):
         doors = self._chance.sample(COLOURS, 3)
-        self._safe, first, second = self._chance.sample(doors, 3)
+        self.safe, first, second = self._chance.sample(doors, 3)
         return (
             f"Doors: {', '.join(doors)}. Traps: {first}, {second}. Which door is safe? "
             "Answer in one word."
         )
+
+
+def lesson(seed):
+    """Returns a game that is played well, as a row for a warm start."""
+    game, messages = Doors(), []
+    room, is_over = game.reset(seed), False
+    while not is_over:
+        messages += [{"role": "user", "content": room}, {"role": "assistant", "content": game.safe}]
+        room, _, is_over = game.step(game.safe)
+    return {"messages": messages}

@@ -2,6 +2,8 @@
 
 import pytest
 
+from groupmesh.doctor.checks import signal
+from tests.support.builders import make_config
 from tests.support.commands import Project, groupmesh
 
 ENGINES = """

@@ -160,7 +160,8 @@ def test_coming_from_verl(reader, tmp_path):
 def test_plan_execute(reader, tmp_path):
     unwanted = shutil.ignore_patterns("runs")
     shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=unwanted)
-    solve, train = (words[1:] for words in shown("plan-execute.md"))
+    solve, warm_start, train = (words[1:] for words in shown("plan-execute.md"))
+    reader.type(*warm_start)
     reader.type(*train)
     assert json.loads(reader.printed["train"])["step"] == 2
     reader.type(*solve)

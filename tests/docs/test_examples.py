@@ -102,3 +102,10 @@ def test_training_from_python_and_a_sweep(tiny, tmp_path, monkeypatch, capsys):
     exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny())), {"__name__": "cell"})
     rates = [read_lines(p)[0]["learning_rate"] for p in Path("runs").glob("rate-*/metrics.jsonl")]
     assert sorted(rates) == [1e-4, 1e-3] and "0.001 " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", ["environments.md", "curriculum.md"])
+def test_each_config_of_sources_and_environments_is_valid(page):
+    for block in blocks(page, "yaml"):
+        given = {"model": "m", "output_dir": "o"} | parse_yaml(block, page)
+        assert all(source.name for source in Config.model_validate(given).data.train)

@@ -27,7 +27,7 @@ reward: shop.py:reward
 scoring:
   workers: 1
 trainer:
-  steps: 8
+  steps: 12
   learning_rate: 1.0e-4
 eval:
-  every: 8
+  every: 12

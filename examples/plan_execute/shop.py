@@ -6,7 +6,8 @@ FAULTS = ("parameter", "substitute", "outage", "hopeless")
 ITEMS = {
     "train": "lamp chair table kettle pillow mirror basket ladder bottle candle hammer blanket "
     "clock spoon towel brush drum helmet jacket pencil rope tent vase whistle",
-    "eval": "bucket carpet wallet shovel guitar magnet napkin saddle",
+    "eval": "anchor barrel camera donut engine folder goblet hanger kayak lemon marble needle "
+    "oven puzzle ribbon trumpet",
 }
 QUESTIONS = ("What do {n} {item}s cost?", "How much is it for {n} {item}s?", "Price {n} {item}s.")
 
@@ -19,6 +20,10 @@ def task(seed, split="train", fault=None):
         chance.randint(2, 60),
         chance.randint(3, 99),
     )
+    if split == "train" and chance.random() < 0.6:  # Or the model would learn the names by heart.
+        item = "".join(
+            chance.choice(letters) for letters in ("bcdfglmnprtv", "aeiou") * 2
+        ) + chance.choice("klnrt")
     fault = fault or FAULTS[seed % len(FAULTS)]
     return {
         "prompt": chance.choice(QUESTIONS).format(n=count, item=item),

@@ -85,7 +85,7 @@ class EpisodeRunner:
                 locate_model, config.model, config.model_revision, weights=False
             )
             pictures = await asyncio.to_thread(MediaProcessor.of, folder, config.vision, media)
-            chat = await asyncio.to_thread(ChatFormat, folder, config.chat_template, pictures)
+            chat = await asyncio.to_thread(ChatFormat.of, folder, config, pictures)
             context = model_limits(folder).context
             if config.teacher:
                 teacher = await asyncio.to_thread(check_teacher, chat, config.teacher.model)
@@ -245,7 +245,9 @@ class EpisodeRunner:
         )
         budget = Budget(kit.config.rollout.prompt_length, self.context_length)
         record = TokenRecord(trajectory, first, budget, generate)
-        conversations = Conversations(record, kit.chat, kit.dialect)
+        conversations = Conversations(
+            record, kit.chat, kit.dialect, kit.config.rollout.reasoning_length
+        )
         return Episode(kit, spec.prompt, trajectory, conversations, record, traceparent, on_event)
 
 

@@ -2,10 +2,11 @@
 
 import asyncio
 import itertools
+import json
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import grpc
@@ -44,11 +45,12 @@ _DEFAULT_CONTEXT = 8192
 _CHARACTERS_PER_TOKEN = 64
 
 
-@cache
-def _tokenizer(model: str, revision: str | None) -> tuple[ChatFormat, int]:
+@lru_cache(maxsize=16)
+def _tokenizer(model: str, revision: str | None, variables: str) -> tuple[ChatFormat, int]:
     keep_torch_out()
     folder = locate_model(model, revision, weights=False)
-    return ChatFormat(folder), model_limits(folder).context or _DEFAULT_CONTEXT
+    chat = ChatFormat(folder, variables=json.loads(variables))
+    return chat, model_limits(folder).context or _DEFAULT_CONTEXT
 
 
 class LatestPolicy:
@@ -80,7 +82,9 @@ class LatestPolicy:
         config = Config.model_validate_json(run.config_json)
         if config.chat_template:  # It is the team's code, and this is a shared service.
             raise bad("model", "a run with its own chat_template is served only in episodes")
-        chat, context = await asyncio.to_thread(_tokenizer, config.model, config.model_revision)
+        chat, context = await asyncio.to_thread(
+            _tokenizer, config.model, config.model_revision, json.dumps(config.chat_template_kwargs)
+        )
 
         async def read() -> Exchange:
             return apis.ROUTES[path](given, Setting(name))
@@ -147,4 +151,4 @@ class _ServedRun:
             first.seed = derive_seed(first.seed, choice)
         record = TokenRecord(Trajectory(), first, Budget(context, context), self.generate)
         dialect = Dialect.of(chat, self.config.tool_calls) if call.tools else Dialect()
-        return Conversations(record, chat, dialect)
+        return Conversations(record, chat, dialect, self.config.rollout.reasoning_length)

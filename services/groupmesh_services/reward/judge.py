@@ -54,7 +54,7 @@ class GatewayOracle:
             model=self._model,
         )
         chunks = await rpc.collect(self._gateway.Generate, request, busy_too=True)
-        return self._chat.decode([token for chunk in chunks for token in chunk.token_ids])
+        return self._chat.decode_reply([token for chunk in chunks for token in chunk.token_ids])
 
     async def close(self) -> None:
         await self._channel.close()

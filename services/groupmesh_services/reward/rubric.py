@@ -106,7 +106,7 @@ def _backend(
         chat, gateway = ChatFormat(locate_model(options.model, weights=False)), options.address
     elif gateway and "engine" in config and config["engine"]["kind"] != "openai":
         folder = locate_model(config["model"], config["model_revision"], weights=False)
-        chat = ChatFormat(folder, config["chat_template"])
+        chat = ChatFormat(folder, config["chat_template"], None, config.get("chat_template_kwargs"))
     else:
         raise UserError(
             "reward: with no engine here, a judge needs options.model, and address or url"

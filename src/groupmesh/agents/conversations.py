@@ -8,19 +8,17 @@ from functools import partial
 from typing import Any
 
 from groupmesh.agents.reading import is_closed, read_reply
+from groupmesh.agents.reasoning_budget import ReasoningBudget
 from groupmesh.agents.record import Grammar, OutOfBudget, OverlongPrompt, Thread, TokenRecord
 from groupmesh.agents.replies import Question, Reply
 from groupmesh.agents.streaming import ReplyStream
 from groupmesh.errors import UserError
 from groupmesh.models.chat import ChatFormat, Context
-from groupmesh.models.reasoning import Thinking, thinking_after
+from groupmesh.models.reasoning import ENDING_TOKENS, Thinking, thinking_after
 from groupmesh.protocol.messages import Messages
 from groupmesh.tools.constraints import needs_grammar, reply_grammar
 from groupmesh.tools.dialect import Dialect
 from groupmesh.tools.parsing import CALL_OPENINGS
-
-# Enough for a tag of reasoning and the white space after it.
-_ENDING_TOKENS = 12
 
 
 class UntrainedCallTooLong(UserError):
@@ -38,7 +36,7 @@ class _Conversation:
     closed: bool = False
 
     def leads_to(self, question: Question) -> bool:
-        if len(question.messages) <= len(self.messages):
+        if self.thread.is_broken or len(question.messages) <= len(self.messages):
             return False
         start = question.messages[: len(self.messages)]
         same = start == self.messages or all(map(self._holds, range(len(start)), start))
@@ -56,7 +54,14 @@ class _Conversation:
 
 
 class Conversations:
-    def __init__(self, record: TokenRecord, chat: ChatFormat, dialect: Dialect) -> None:
+    def __init__(
+        self,
+        record: TokenRecord,
+        chat: ChatFormat,
+        dialect: Dialect,
+        reasoning_length: int | None = None,
+    ) -> None:
+        self._reasoning_length = reasoning_length
         self._record, self._chat, self._dialect = record, chat, dialect
         self._known: list[_Conversation] = []
 
@@ -65,25 +70,26 @@ class Conversations:
             return await self._answer_aside(question)
         chat, call_format = self._chat, self._dialect.format
         conversation, added, context = self._prepare(question)
-        thinking, grammar = self._thinking(question, context), None
+        thinking, grammar, after_reasoning = self._thinking(question, context), None, None
+        budget = self._reasoning_length
         if question.top_logprobs is not None:
             await asyncio.to_thread(lambda: chat.grammars.tokenizer)
         if needs_grammar(question.schema, question.tools, question.tool_choice):
             grammar = await asyncio.to_thread(self._grammar, question, thinking)
+            if budget and thinking != "none":
+                after_reasoning = await asyncio.to_thread(self._grammar, question, "none")
         if grammar or question.top_logprobs is not None:  # Another call may have gone on meanwhile.
             conversation, added, context = self._prepare(question)
         stream = None
         if question.stop or question.on_delta:
             opening = CALL_OPENINGS[call_format] if question.tools else None
             stream = ReplyStream(chat, thinking, question.stop, opening, question.on_delta).add
-        sample = await self._record.sample(
-            conversation.thread,
-            context,
-            question.max_tokens,
-            stream,
-            grammar,
-            question.top_logprobs or 0,
-        )
+        thread, most, top = conversation.thread, question.max_tokens, question.top_logprobs or 0
+        if budget and (thinking != "none" or not grammar):
+            limited = ReasoningBudget(self._record, chat, thread, budget, thinking, stream, top)
+            sample = await limited.sample(context, most, grammar, after_reasoning)
+        else:
+            sample = await self._record.sample(thread, context, most, stream, grammar, top)
 
         before = len(conversation.thread.request.token_ids) - len(sample.token_ids)
         reply = read_reply(chat, call_format, question, thinking, sample, before)
@@ -100,7 +106,9 @@ class Conversations:
         return len(conversation.thread.request.token_ids) + len(context.token_ids)
 
     async def _answer_aside(self, question: Question) -> Reply:
-        aside = Conversations(self._record.aside(question.sampling), self._chat, self._dialect)
+        aside = Conversations(
+            self._record.aside(question.sampling), self._chat, self._dialect, self._reasoning_length
+        )
         try:
             return await aside.answer(replace(question, train=True))
         except (OutOfBudget, OverlongPrompt):
@@ -129,7 +137,7 @@ class Conversations:
     def _thinking(self, question: Question, context: Context) -> Thinking:
         last = question.messages[-1]
         prefill = last["content"] if last.get("prefix") else ""
-        ending = self._chat.decode(context.token_ids[-_ENDING_TOKENS:], special=True)
+        ending = self._chat.decode(context.token_ids[-ENDING_TOKENS:], special=True)
         return thinking_after(ending, prefill, self._chat.reasons)
 
     def _grammar(self, question: Question, thinking: Thinking) -> Grammar:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from groupmesh.agents.conversations import Conversations
+from groupmesh.agents.reading import text_of_sample
 from groupmesh.agents.record import Generated, OutOfBudget, TokenRecord
 from groupmesh.agents.replies import Question, Reply, Speaker
 from groupmesh.agents.streaming import OnDelta
@@ -17,6 +18,7 @@ from groupmesh.config.algorithm import MAX_TOP_LOGPROBS
 from groupmesh.errors import UserError
 from groupmesh.media.intake import Intake, text_of
 from groupmesh.models.chat import ChatFormat, Context
+from groupmesh.models.reasoning import ENDING_TOKENS, thinking_after
 from groupmesh.process import tracing
 from groupmesh.protocol.messages import Messages, from_messages, to_messages, with_examples
 from groupmesh.protocol.prompts import row_of
@@ -183,7 +185,9 @@ class Episode:
             added = Context(ids[len(thread.request.token_ids) :])
             sample = await record.sample(thread, added, most)
         self._last = None
-        self._ended(chat.decode(sample.token_ids), sample.cut_off)
+        ending = chat.decode(ids[-ENDING_TOKENS:], special=True)
+        thinking = thinking_after(ending, "", chat.reasons)
+        self._ended(text_of_sample(chat, sample, thinking), sample.cut_off)
         return sample
 
     @asynccontextmanager
@@ -273,7 +277,8 @@ class Episode:
             trajectory.messages.extend(to_messages([*asked[start:], reply.message]))
         trajectory.rewritten = not self._is_one_conversation()
         thread = self._record.latest if self._record else None
-        if self._kit.chat and thread and thread.sequence and len(thread.sequence.segments) > 2:
+        has_turns = thread and thread.sequence and len(thread.sequence.segments) > 2
+        if self._kit.chat and thread and has_turns and trajectory.turns > 1:
             trajectory.transcript = self._kit.chat.decode(
                 thread.request.token_ids[thread.prompt_length :]
             )

@@ -61,6 +61,8 @@ class Thread:
     busy: bool = False
     #: How many tokens and images it had before the call that it is busy with.
     settled: tuple[int, int] = (0, 0)
+    #: True if it ends in a part of a reply that nobody was given, so no conversation can go on.
+    is_broken: bool = False
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,7 @@ class TokenRecord:
         ends_at: Callable[[int], bool] | None = None,
         grammar: Grammar | None = None,
         top_logprobs: int = 0,
+        chunk_tokens: int = 1,
     ) -> Generated:
         """Adds context and then a sample. If that fails, the thread is as it was.
 
@@ -143,12 +146,14 @@ class TokenRecord:
             derive_seed(self._first.seed, self._calls) if self._calls else self._first.seed
         )
         request.engine, request.grammar = self._engine, grammar.text if grammar else ""
-        request.chunk_tokens = int(ends_at is not None)
+        request.chunk_tokens = chunk_tokens if ends_at else 0
         request.token_ids.extend(context.token_ids)
         request.media.extend(context.media)
         for media in request.media[pictures:]:
             media.start += known
-        self._calls, thread.busy, thread.settled = self._calls + 1, True, (known, pictures)
+        if not thread.busy:  # Or this goes on with a reply that has begun.
+            thread.settled = known, pictures
+        self._calls, thread.busy = self._calls + 1, True
         try:
             whole = await self._whole(request, ends_at, grammar)
         except BaseException:

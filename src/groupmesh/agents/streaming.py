@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import regex
 
 from groupmesh.models.chat import ChatFormat
-from groupmesh.models.reasoning import CLOSE, OPEN, Thinking
+from groupmesh.models.reasoning import CLOSE, OPEN, ChannelStream, Thinking
 
 _TAGS = (OPEN, CLOSE, "<tool_call>")
 
@@ -35,6 +35,7 @@ class ReplyStream:
         on_delta: OnDelta | None,
     ) -> None:
         self._chat, self._stop, self._on_delta = chat, stop, on_delta
+        self._channels = ChannelStream() if chat.has_channels else None
         self._undecoded: list[int] = []
         # So many of those have been decoded. They stay, since a token's text depends on them.
         self._decoded = 0
@@ -48,7 +49,8 @@ class ReplyStream:
 
     def add(self, token: int) -> bool:
         """Returns True if the reply ends with this token."""
-        text = self._text_of(token)
+        tags = self._channels and self._channels.add(self._chat.decode([token], special=True))
+        text = self._text_of(token) if tags is None else tags
         self._tail = self._tail[-self._overlap :] + text if self._stop else ""
         has_left = self._on_delta and self._on_delta(self._release(text))
         return bool(has_left) or any(string in self._tail for string in self._stop)
@@ -86,7 +88,7 @@ class ReplyStream:
         held = self._held.lstrip() if self._trims else self._held
         found = end.search(held, partial=True) if end else None
         sure = found.start() if found else len(held)
-        text = self._chat.without_special(held[:sure])
+        text = self._chat.readable(held[:sure])
         self._held, self._trims = held[sure:], self._trims and not text
         if found and not found.partial:
             if self._is_reasoning and found[1]:

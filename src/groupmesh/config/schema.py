@@ -1,8 +1,9 @@
 """The keys of a run's config. docs/config.md is generated from the docstrings here."""
 
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from groupmesh.config.algorithm import Algorithm
 from groupmesh.config.data import Data
@@ -31,6 +32,7 @@ from groupmesh.config.trackers import Tracker
 from groupmesh.config.vision import Vision
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+Identifier = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 # Redis holds a run's groups from its last checkpoint to the end of the sampling window.
 MAX_STORED_TOKENS = 2**31
 
@@ -53,6 +55,9 @@ class Rollout(Section):
     """The most tokens that follow a prompt: the model's turns, and all between them."""
     turn_length: Count | None = None
     """The most tokens in one turn of the model. Unset: what is left of `response_length`."""
+    reasoning_length: Count | None = None
+    """After this many tokens of [reasoning](reasoning.md) in a turn, it is closed, and the model
+    has to answer. Unset: no limit."""
     max_turns: Count = 16
     """Calls of the model in one episode."""
     episode_seconds: Positive | None = None
@@ -157,6 +162,8 @@ class Config(RewardSettings):
     `RUN@STEP`, `RUN@best`, or a PEFT adapter's folder. Unset: those of `model`."""
     chat_template: Text | None = None
     """A Jinja template, a `.jinja` file, or `raw`. Unset: the model's own, or else `raw`."""
+    chat_template_kwargs: dict[Identifier, JsonValue] = Field(default_factory=dict)
+    """Variables for the template, such as `{enable_thinking: false}`."""
     output_dir: FilePath
     """The run's directory."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -275,6 +282,14 @@ class Config(RewardSettings):
         for entry in self.tools:
             if entry.name == "python" and entry.options["seconds"] >= self.tool_calls.timeout:
                 raise KeyProblem("tool_calls.timeout", "must be above the `seconds` of 'python'")
+        longest = min(rollout.response_length, rollout.turn_length or rollout.response_length)
+        if (rollout.reasoning_length or 0) >= longest:
+            raise KeyProblem(
+                "rollout.reasoning_length", f"leaves no room for an answer in {longest} tokens"
+            )
+        for key in ("chat_template_kwargs", "rollout.reasoning_length"):
+            if self.engine.kind == "openai" and attrgetter(key)(self):
+                raise KeyProblem(key, "would be ignored by a chat server")
         if trainer.shard and self.dtype == "float16":
             raise KeyProblem("trainer.shard", "does not work in float16. Use bfloat16")
         if self.engine.share_gpu and rollout.max_staleness:

@@ -64,7 +64,7 @@ def chat(reference: str, temperature: float, max_tokens: int | None) -> Generato
     length = min(max_tokens or config.rollout.response_length, context // 2)
     with scratch_folder() as scratch, Mesh(scratch, scratch / "logs", queues=False) as mesh:
         mesh.start_engines(config)
-        template = ChatFormat(folder, config.chat_template)
+        template = ChatFormat.of(folder, config)
         conversation = _Conversation(config, template, context - length)
         mesh.wait_for(*mesh.engines)
         log.info("Chatting with step %d of %s. Ctrl-D ends it", kept.step, kept.directory.root)

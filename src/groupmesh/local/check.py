@@ -39,7 +39,7 @@ def check(config: Config, gpus: int | None, gpu_gb: float | None) -> dict[str, A
     with scratch_folder() as scratch:
         copy_rows(config.data.train, config, scratch / "rows.jsonl", scratch / "media")
         has_tokenizer = any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
-        chat = ChatFormat(folder, config.chat_template) if has_tokenizer else None
+        chat = ChatFormat.of(folder, config) if has_tokenizer else None
         if chat and config.teacher:
             check_teacher(chat, config.teacher.model)
         planner = _planner(config, machine, folder, scratch / "rows.jsonl", chat)

@@ -75,7 +75,7 @@ def check_model(
     folder = pin_model(config)
     mesh.start_agents(config)
     media = media or RunDirectory(Path(config.output_dir)).media
-    chat = ChatFormat(folder, config.chat_template, MediaProcessor.of(folder, config.vision, media))
+    chat = ChatFormat.of(folder, config, MediaProcessor.of(folder, config.vision, media))
     if config.vision != Vision() and not chat.media_processor:
         raise UserError(f"vision: would be ignored, because {TEXT_ONLY}")
     if chat.raw and not config.chat_template:

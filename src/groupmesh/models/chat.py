@@ -3,15 +3,16 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from groupmesh.config import Config
 from groupmesh.errors import UserError, describe
 from groupmesh.formats.model_json import model_json
 from groupmesh.media.marks import marks_of
 from groupmesh.models.grammars import Grammars
-from groupmesh.models.reasoning import CLOSE
+from groupmesh.models.reasoning import CHANNEL, CLOSE, FINAL_CHANNEL, OPEN, from_channels
 from groupmesh.protocol.messages import Messages
 from groupmesh.v1.types_pb2 import Media
 from groupmesh.vision.catalogue import TEXT_ONLY
@@ -40,6 +41,7 @@ class ChatFormat:
         folder: Path,
         template: str | None = None,
         media_processor: MediaProcessor | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> None:
         from transformers import AutoTokenizer
 
@@ -52,18 +54,30 @@ class ChatFormat:
             self.tokenizer.chat_template = None if template == "raw" else template
         elif processors := model_json(folder, "chat_template.json"):  # It knows about images.
             self.tokenizer.chat_template = processors["chat_template"]
+        if variables:
+            self.tokenizer.chat_template = _with_defaults(self.tokenizer.chat_template, variables)
         self.raw = not self.tokenizer.chat_template
         #: True if the template knows of reasoning.
         self.reasons = CLOSE in str(self.tokenizer.chat_template)
+        #: True if it writes gpt-oss's channels.
+        self.has_channels = CHANNEL in str(self.tokenizer.chat_template)
+        self.reasons |= self.has_channels
+        #: What ends the reasoning, and begins the answer.
+        self.end_of_reasoning = FINAL_CHANNEL if self.has_channels else f"\n{CLOSE}\n\n"
         self.grammars = Grammars(lambda: self.tokenizer)
         self._vocabulary = max(self.tokenizer.get_vocab().values()) + 1
         added = self.tokenizer.added_tokens_decoder
         self._special = {i: token.content for i, token in added.items() if token.special}
         self._special_text = re.compile("|".join(map(re.escape, self._special.values())) or "(?!)")
+        self._has_special_tags = CLOSE in self._special.values()
         ends = [*_declared_stop_ids(folder), *self._turn_ends()]
         self.stop_ids = sorted(set(ends))
         #: The template's own, or else the tokenizer's EOS.
         self.turn_end = ends[-1] if ends else None
+
+    @classmethod
+    def of(cls, folder: Path, config: Config, media: MediaProcessor | None = None) -> "ChatFormat":
+        return cls(folder, config.chat_template, media, config.chat_template_kwargs)
 
     def encode(self, messages: Messages, tools: Sequence[Any] = ()) -> list[int]:
         return self.context(_text_only(messages), tools).token_ids
@@ -111,8 +125,23 @@ class ChatFormat:
         known = [token for token in token_ids if token < self._vocabulary]
         return str(self.tokenizer.decode(known, skip_special_tokens=not special))
 
+    def decode_reply(self, token_ids: Sequence[int], *, special: bool = False) -> str:
+        """Returns a reply's text with its reasoning in tags, even if those are special tokens or
+        the model writes channels."""
+        if self.has_channels:
+            text = from_channels(self.decode(token_ids, special=True))
+        elif self._has_special_tags and not special:
+            text = self.decode(token_ids, special=True)
+        else:
+            return self.decode(token_ids, special=special)
+        return text if special else self.readable(text)
+
     def without_special(self, text: str) -> str:
         return self._special_text.sub("", text)
+
+    def readable(self, text: str) -> str:
+        """Removes special tokens, but for the tags of reasoning."""
+        return self._special_text.sub(lambda token: token[0] * (token[0] in (OPEN, CLOSE)), text)
 
     def defused(self, text: str) -> str:
         """Breaks each special token with a zero-width space, so that the text cannot end a turn."""
@@ -156,6 +185,21 @@ class ChatFormat:
         ends = [] if eos is None else [eos]
         after = self.render(_TURN, reply=False).partition(_MARK)[2].strip()
         return ends + [token for token in self.encode_text(after)[:1] if token in self._special]
+
+
+def _with_defaults(template: str | dict[str, str] | None, variables: Mapping[str, Any]) -> Any:
+    """Writes the variables into the template, so that an exported model is prompted as it was
+    trained."""
+    for name in variables:
+        if not re.search(rf"\b{name}\b", str(template)):
+            raise UserError(f"chat_template_kwargs.{name}: the chat template does not use it")
+    start = "".join(
+        f"{{% if {name} is undefined %}}{{% set {name} = {value!r} %}}{{% endif %}}"
+        for name, value in variables.items()
+    )
+    if isinstance(template, dict):
+        return {name: start + text for name, text in template.items()}
+    return f"{start}{template}"
 
 
 def _text_only(messages: Messages) -> Messages:

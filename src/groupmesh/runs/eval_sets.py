@@ -63,6 +63,7 @@ def curve_id(config: Config, code: Mapping[str, str], prompts: Iterable[HeldOut]
             [item.key for item in prompts],
             *([config.rollout.top_k] if temperature and config.rollout.top_k else []),
             *([settings["environment"]] if config.environment else []),
+            *filter(None, [config.chat_template_kwargs, config.rollout.reasoning_length]),
         ]
     )
 

@@ -54,7 +54,7 @@ def _export_adapter(kept: KeptStep, out_dir: Path) -> None:
     with _filling(out_dir, last=SETTINGS) as draft:
         shutil.copyfile(kept.weights / MATRICES, draft / MATRICES)
         (draft / SETTINGS).write_text(json.dumps(settings, indent=1))
-        chat = ChatFormat(_model_folder(kept, weights=False), config.chat_template)
+        chat = ChatFormat.of(_model_folder(kept, weights=False), config)
         chat.tokenizer.save_pretrained(draft)
 
 
@@ -81,7 +81,7 @@ def _export_merged(kept: KeptStep, out_dir: Path, dtype_name: str | None) -> Non
             str(dtype).removeprefix("torch."),
             100 * share,
         )
-    chat = ChatFormat(folder, config.chat_template)
+    chat = ChatFormat.of(folder, config)
     if chat.stop_ids:
         model.generation_config.eos_token_id = chat.stop_ids
     with _filling(out_dir, last="config.json") as draft:

@@ -58,6 +58,8 @@ def reply_grammar(
     functions = [f for f in functions if not choice.names or f["name"] in choice.names]
     where = "schema" if schema is not None else "tools"
     _check_size(where, [schema, [function.get("parameters") for function in functions]])
+    if chat.has_channels:
+        raise UserError(f"{where}: a model that writes channels cannot be constrained")
     if chat.turn_end is None:
         raise UserError(f"{where}: the tokenizer has no token that ends a turn")
     writer = _Writer(chat, call_format)

@@ -75,6 +75,8 @@ class Dialect:
                 role, content = "user", f"<tool_response>{content}</tool_response>"
                 if index and messages[index - 1]["role"] == "tool":
                     content = f"{plain.pop()['content']}\n{content}"
+            elif role == "user" and index and messages[index - 1]["role"] == "tool":
+                content = f"{plain.pop()['content']}\n{content}"  # Gemma's roles must alternate.
             elif calls := message.get("tool_calls"):
                 written = (write_tool_call(_from_entry(entry), self.format) for entry in calls)
                 content = "\n".join([content, *written] if content else written)

@@ -11,6 +11,7 @@ from groupmesh.config.rewards import RewardSettings
 from groupmesh.errors import UserError
 from groupmesh.models.chat import ChatFormat
 from groupmesh.v1.reward_pb2 import ScoreRequest
+from groupmesh_services.reward.functions.arguments import verl_arguments
 from groupmesh_services.reward.functions.binding import bind
 from groupmesh_services.reward.functions.calling import load_function
 from groupmesh_services.reward.scorers.scorer import RunFacts
@@ -201,3 +202,18 @@ def test_trls_own_rewards_are_named_by_their_module(score, tiny):
         score(name="trl.rewards:acuracy_reward")
     with pytest.raises(UserError, match="No module named 'absent'"):
         score(name="absent.rewards:f")
+
+
+@pytest.mark.parametrize(
+    ("response", "reasoning", "answer"),
+    [
+        (" 8", "", " 8"),
+        ("<think>7</think>\n8", "7", "8"),
+        ("7</think>8", "7", "8"),
+        ("<think>7", "7", ""),
+    ],
+)
+def test_a_function_is_given_the_reasoning_and_the_answer_apart(response, reasoning, answer):
+    given = verl_arguments(ScoreRequest(trajectory={"response": response}))
+    parts = given["extra_info"]["model_reasoning"], given["extra_info"]["final_answer"]
+    assert (given["solution_str"], *parts) == (response, reasoning, answer)

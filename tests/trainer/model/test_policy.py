@@ -63,3 +63,9 @@ def test_the_reference_for_all_weights_is_kept_in_the_runs_precision(tiny):
 def test_an_unknown_lora_target_names_the_real_ones(tiny):
     with pytest.raises(UserError, match=r"trainer.lora.targets.*Did you mean 'q_proj'"):
         make_learner(tiny(), trainer__lora={"targets": ["qproj"]})
+
+
+@pytest.mark.parametrize("architecture", ["mixtral", "llama", "mamba"])
+def test_the_run_says_that_an_adapter_leaves_experts_alone(tiny, architecture, caplog):
+    make_learner(tiny(architecture))
+    assert ("LoRA leaves the experts" in caplog.text) == (architecture == "mixtral")

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from groupmesh.config.schema import Lora
 from groupmesh.errors import UserError, suggest
 from groupmesh.models.architecture import is_plain_decoder
+from groupmesh.process.entry import warn_user
 
 
 @contextmanager
@@ -50,6 +51,11 @@ def _adaptable_layers(model: Any, encoder: Collection[str]) -> dict[str, torch.n
     return {n: m for n, m in layers.items() if m in called or f"{n}.weight" in encoder}
 
 
+def _experts(model: Any) -> dict[str, torch.nn.Parameter]:
+    """transformers keeps a layer's experts in one parameter, which is no linear layer."""
+    return {n: p for n, p in model.named_parameters() if p.dim() == 3 and ".experts." in n}
+
+
 def add_adapter(model: Any, lora: Lora, encoder: Collection[str]) -> Any:
     from peft import LoraConfig, get_peft_model
     from peft.tuners.lora import LoraLayer
@@ -61,6 +67,12 @@ def add_adapter(model: Any, lora: Lora, encoder: Collection[str]) -> Any:
             raise UserError(
                 f"trainer.lora.targets: no layer is {target!r}. {suggest(target, kinds)}"
             )
+    if experts := _experts(model):
+        share = sum(p.numel() for p in experts.values()) / model.num_parameters()
+        warn_user(
+            f"LoRA leaves the experts as they are, which hold {share:.0%} of the weights, such as "
+            f"{next(iter(experts))}. Set trainer.lora to null to train them"
+        )
     settings = LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,

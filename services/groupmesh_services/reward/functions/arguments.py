@@ -14,7 +14,7 @@ from groupmesh.protocol.prompts import columns_of, ground_truth
 from groupmesh.protocol.trajectories import sampled_segments, tool_uses
 from groupmesh.v1.events_pb2 import ToolOutcome
 from groupmesh.v1.reward_pb2 import ScoreRequest
-from groupmesh_services.reward.scorers.scorer import RunFacts
+from groupmesh_services.reward.scorers.scorer import RunFacts, after_thinking, reasoning_of
 
 
 def verl_arguments(item: ScoreRequest) -> dict[str, Any]:
@@ -91,7 +91,8 @@ def _chat_format(model: str, revision: str | None) -> ChatFormat:
 
 
 def _episode(item: ScoreRequest) -> dict[str, Any]:
-    uses = tool_uses(item.trajectory)
+    uses, response = tool_uses(item.trajectory), item.trajectory.response
+    answer = after_thinking(response)
     calls = [
         {
             "name": use.name,
@@ -102,7 +103,8 @@ def _episode(item: ScoreRequest) -> dict[str, Any]:
         for use in uses
     ]
     return {
-        "final_answer": item.trajectory.response,
+        "final_answer": answer.lstrip() if answer != response else response,
+        "model_reasoning": reasoning_of(response),
         "tool_calls": calls,
         "tool_rewards": [use.reward for use in uses if use.HasField("reward")],
         "turn_scores": [],

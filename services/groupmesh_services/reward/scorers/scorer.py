@@ -90,3 +90,9 @@ def accepted_answers(truth: Any) -> list[str]:
 def after_thinking(response: str) -> str:
     """Removes the reasoning, whose opening tag may be in the prompt, and may never close."""
     return response.rpartition("</think>")[2].partition("<think>")[0]
+
+
+def reasoning_of(response: str) -> str:
+    """Returns what `after_thinking` removes, without its tags."""
+    closed, _, rest = response.rpartition("</think>")
+    return (closed.rpartition("<think>")[2] + rest.partition("<think>")[2]).strip()

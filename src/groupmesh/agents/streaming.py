@@ -49,7 +49,9 @@ class ReplyStream:
 
     def add(self, token: int) -> bool:
         """Returns True if the reply ends with this token."""
-        tags = self._channels and self._channels.add(self._chat.decode([token], special=True))
+        tags = None
+        if self._channels:
+            tags = self._channels.add(self._chat.decode([token], special=True))
         text = self._text_of(token) if tags is None else tags
         self._tail = self._tail[-self._overlap :] + text if self._stop else ""
         has_left = self._on_delta and self._on_delta(self._release(text))

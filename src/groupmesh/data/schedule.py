@@ -22,9 +22,11 @@ class Schedule:
         self._weights: list[Fraction] = []
         start = 0
         while start < len(rows) and (share := rows[start].get("share")):
-            end = bisect.bisect(range(len(rows)), share[0], key=lambda n: rows[n]["share"][0])
-            self._sources.append(range(start, start := end))
+            places = range(len(rows))
+            end = bisect.bisect(places, share[0], start + 1, key=lambda n: rows[n]["share"][0])
+            self._sources.append(places[start:end])
             self._weights.append(Fraction(str(share[1])))
+            start = end
 
     def position(self, slot: int, draw: int = 0) -> int:
         """Returns the slot's row. A redraw stays with the slot's source."""

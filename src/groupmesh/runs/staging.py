@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from groupmesh.config import Config
+from groupmesh.config.sources import FileSet
 from groupmesh.data.archive import UploadedFolder
 from groupmesh.data.snapshot import Spend, unlimited
 from groupmesh.errors import UserError
@@ -109,6 +110,8 @@ class StagedRun:
 
 def _is_own_copy(config: Config, directory: RunDirectory) -> bool:
     source, *others = config.data.train
+    if isinstance(source, FileSet) and config.data.curriculum:  # That has given it a name.
+        source = source.path
     with suppress(OSError):
         if isinstance(source, str) and not others and directory.description.exists():
             return filecmp.cmp(source, directory.train_rows, shallow=False)

@@ -44,14 +44,17 @@ def compare(folder: Path, model: str, seeds: range) -> Findings:
             "eval.before_training=false",
             "eval.every=3",
         )
-        arms = {
-            "uniform": ["trainer.steps=54"],
-            "curriculum": ["trainer.steps=24", "data.curriculum=true"],
-        }
-        uniform, chosen = (
-            task.train(f"{name} {seed}", *common, *own).tokens_to_reach(TARGET)
-            for name, own in arms.items()
-        )
+        chosen = _tokens_to_target(task, f"curriculum {seed}", *common, "data.curriculum=true")
+        uniform = _tokens_to_target(task, f"uniform {seed}", *common)
         text = f"seed {seed}: tokens until {TARGET:.0%}: uniform {uniform}, curriculum {chosen}"
         findings.append((text, bool(uniform and chosen and chosen <= uniform / 2)))
     return findings
+
+
+def _tokens_to_target(task: Task, name: str, *overrides: str) -> int | None:
+    """Extends the run until it gets there."""
+    for steps in range(12, 61, 6):
+        run = task.train(name, *overrides, f"trainer.steps={steps}")
+        if tokens := run.tokens_to_reach(TARGET):
+            return tokens
+    return None

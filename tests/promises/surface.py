@@ -24,6 +24,7 @@ from groupmesh.plugins.verl_modules import MODULES as VERL_MODULES
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.episodes import EpisodeWriter, step_file
 from tests.support import commands
+from groupmesh_services.server.apis import ROUTES
 from tests.support.builders import ROOT, random_groups
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
@@ -44,7 +45,7 @@ HANDED_OUT = {"ClaimedEpisode", "Episode", "Generated", "Groups", "Reply", "Toke
 HANDED_OUT |= {"Run"}
 # By which a mesh's own processes talk to each other.
 INTERNAL = {"GROUPMESH_HEARTBEAT", "GROUPMESH_TETHERED_PID", "--no-torch", "--report"}
-INTERNAL |= {"GROUPMESH_SERVICE_LOG_LEVEL"}
+INTERNAL |= {"GROUPMESH_SERVICE_LOG_LEVEL", "GROUPMESH_EPISODE_KEY"}
 
 
 def signature(name, function):
@@ -168,6 +169,7 @@ def in_source(pattern, *folders):
 def routes_and_variables():
     for method, path in in_source(r'web\.(get|post|put|delete)\(\s*"(/[^"]*)"', "services"):
         yield f"http {method.upper()} {path}"
+    yield from (f"http POST {path}" for path in ROUTES)
     for name in in_source(r'"(GROUPMESH_[A-Z_]*[A-Z])"', "src", "services", "trainer"):
         if name not in INTERNAL:
             yield f"variable {name}"

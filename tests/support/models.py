@@ -20,6 +20,17 @@ _DECODER = {
     "max_position_embeddings": 256,
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_WINDOWED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+_HYBRID = {
+    **_DECODER,
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
 ARCHITECTURES = {
     "llama": {**_DECODER, "tie_word_embeddings": True},
     "qwen2": {**_DECODER, "rope_parameters": _YARN},
@@ -27,10 +38,16 @@ ARCHITECTURES = {
     "mistral": {**_DECODER, "sliding_window": None},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256},
     "gemma2": {**_DECODER, "head_dim": 8, "sliding_window": 4, "attn_logit_softcapping": None},
-    "mixtral": {**_DECODER, "num_local_experts": 3},
+    "mixtral": {**_DECODER, "num_local_experts": 3, "sliding_window": 9},
+    "gemma3_text": {**_DECODER, **_WINDOWED, "head_dim": 16, "query_pre_attn_scalar": 9},
+    "gpt_oss": {**_DECODER, **_WINDOWED, "head_dim": 16, "num_local_experts": 6},
+    "qwen3_moe": {**_DECODER, **_EXPERTS},
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": {**_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 16},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
-TUNED = ("llama", "qwen2", "qwen3", "mistral")
+FUSED = ("llama", "qwen2", "qwen3", "mistral")
+TUNED = tuple(name for name in ARCHITECTURES if name not in ("gpt2", "gemma2", "mamba"))
 
 
 def make_tokenizer(template=TEMPLATE):
@@ -60,6 +77,9 @@ def make_model(folder, architecture="llama", template=TEMPLATE, **changes):
     # Fresh biases are 0 and fresh norms 1, which would hide a path that ignored them.
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # Or linear attention forgets at once, which hides its state.
+            parameter.data -= 5
     model.save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)
     return folder

@@ -149,6 +149,10 @@ class Trainer:
             optimizer.accumulate(
                 loss(batch, outputs, algorithm, totals, metrics) if batch else 0 * outputs[0].sum()
             )
+            if not critic:
+                model.current.routing.count(batch)
+        for measured in model.current.routing.take():
+            metrics.add(*measured)
         return metrics
 
     def _micro_batches(self, samples: list[Sample]) -> list[list[Sample]]:

@@ -194,7 +194,7 @@ class TokenRecord:
             kept = next((n for n, token in enumerate(chunk.token_ids, 1) if ends_at(token)), 0)
             if kept:
                 top = kept * request.sampling.top_logprobs
-                del chunk.token_ids[kept:], chunk.logprobs[kept:]
+                del chunk.token_ids[kept:], chunk.logprobs[kept:], chunk.routing_hashes[kept:]
                 del chunk.top_token_ids[top:], chunk.top_logprobs[top:]
                 chunk.finish_reason = pb.FINISH_REASON_STOP
 
@@ -225,6 +225,8 @@ class TokenRecord:
         if count := self._first.sampling.top_logprobs:
             sampled.top_token_ids.extend(token for listed in top for token, _ in listed[:count])
             sampled.top_logprobs.extend(value for listed in top for _, value in listed[:count])
+        if len(whole.routing_hashes) == len(whole.token_ids):
+            sampled.routing_hashes.extend(whole.routing_hashes)
         if whole.constrained:
             if grammar not in grammars:
                 grammars.append(grammar)

@@ -119,6 +119,7 @@ class GenerateResponse(google.protobuf.message.Message):
     TOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: builtins.int
     CONSTRAINED_FIELD_NUMBER: builtins.int
+    ROUTING_HASHES_FIELD_NUMBER: builtins.int
     finish_reason: groupmesh.v1.types_pb2.FinishReason.ValueType
     """Set on the last response."""
     cached_tokens: builtins.int
@@ -151,6 +152,12 @@ class GenerateResponse(google.protobuf.message.Message):
     def top_logprobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """One for each of those, like `logprobs`. A token that could not be drawn has -9999."""
 
+    @property
+    def routing_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """From the built-in engine, for a mixture of experts: one for each token. It stands for the
+        experts that one layer chose at the position before it, and 0 for unknown.
+        """
+
     def __init__(
         self,
         *,
@@ -164,9 +171,10 @@ class GenerateResponse(google.protobuf.message.Message):
         top_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         top_logprobs: collections.abc.Iterable[builtins.float] | None = ...,
         constrained: builtins.bool = ...,
+        routing_hashes: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["policy", b"policy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "constrained", b"constrained", "engine", b"engine", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "policy", b"policy", "prompt_logprobs", b"prompt_logprobs", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs", "top_token_ids", b"top_token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "constrained", b"constrained", "engine", b"engine", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "policy", b"policy", "prompt_logprobs", b"prompt_logprobs", "routing_hashes", b"routing_hashes", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs", "top_token_ids", b"top_token_ids"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
 

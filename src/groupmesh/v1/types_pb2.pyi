@@ -296,6 +296,7 @@ class Sampled(google.protobuf.message.Message):
     TEACHER_LOGPROBS_FIELD_NUMBER: builtins.int
     GIVEN_FIELD_NUMBER: builtins.int
     GRAMMAR_FIELD_NUMBER: builtins.int
+    ROUTING_HASHES_FIELD_NUMBER: builtins.int
     finish_reason: global___FinishReason.ValueType
     """Why the segment ended."""
     given: builtins.bool
@@ -322,6 +323,10 @@ class Sampled(google.protobuf.message.Message):
     def teacher_logprobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """For distillation: one for each token, under the teacher at temperature 1."""
 
+    @property
+    def routing_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The response's, if it had one for each token."""
+
     def __init__(
         self,
         *,
@@ -333,9 +338,10 @@ class Sampled(google.protobuf.message.Message):
         teacher_logprobs: collections.abc.Iterable[builtins.float] | None = ...,
         given: builtins.bool = ...,
         grammar: builtins.int = ...,
+        routing_hashes: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["policy", b"policy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "given", b"given", "grammar", b"grammar", "logprobs", b"logprobs", "policy", b"policy", "teacher_logprobs", b"teacher_logprobs", "top_logprobs", b"top_logprobs", "top_token_ids", b"top_token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "given", b"given", "grammar", b"grammar", "logprobs", b"logprobs", "policy", b"policy", "routing_hashes", b"routing_hashes", "teacher_logprobs", b"teacher_logprobs", "top_logprobs", b"top_logprobs", "top_token_ids", b"top_token_ids"]) -> None: ...
 
 global___Sampled = Sampled
 

@@ -9,12 +9,12 @@ from groupmesh.errors import UserError
 from groupmesh.memory import ask_torch
 from groupmesh.memory.shape import shape_of
 from tests.support.gradients import make_learner
-from tests.support.models import TUNED
+from tests.support.models import FUSED
 
 
 @pytest.mark.parametrize("seed", range(16))
 def test_the_sizes_from_a_config_are_those_of_the_model(tmp_path, seed):
-    chance, kind = random.Random(seed), TUNED[seed % 4]
+    chance, kind = random.Random(seed), FUSED[seed % 4]
     flags = {"llama": ("attention_bias", "mlp_bias"), "qwen3": ("attention_bias",)}.get(kind, ())
     AutoConfig.for_model(
         kind,

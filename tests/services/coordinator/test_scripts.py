@@ -47,7 +47,8 @@ def test_no_history_loses_replaces_or_strands_a_slot(redis_server):
 
         def sync(self, token):
             policy = PolicyVersion(step=self.step)
-            return do(store.sync(self.run, token, policy, {}, self.saved * PROMPTS, self.window))
+            saved = self.saved * PROMPTS
+            return do(store.sync(self.run, token, policy, {}, saved, self.window, {}))
 
         @rule()
         def attach(self):

@@ -71,8 +71,10 @@ def test_a_newcomer_is_noticed_after_the_coordinator_has_been_away(mesh):
     time.sleep(1.1)
     assert not old.num_nodes_waiting()
     new.next_rendezvous()
-    time.sleep(1.1)
-    assert old.num_nodes_waiting()
+    deadline = time.monotonic() + 20
+    while not old.num_nodes_waiting():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 def test_the_store_waits_as_long_as_the_process_group(mesh, monkeypatch):

@@ -47,7 +47,7 @@ def assert_as_recorded(result, weights, sharded=False):
     for actual, recorded in zip(result["steps"], expected["steps"], strict=True):
         if sharded:  # It is measured on rank 0's own rows.
             recorded["update_rms"] = actual["update_rms"]
-        assert actual == pytest.approx(recorded, rel=1e-4, abs=1e-6)
+        assert {key: actual[key] for key in recorded} == pytest.approx(recorded, rel=1e-4, abs=1e-6)
     assert_same(torch.tensor(result["moved"]), torch.tensor(expected["moved"]), tolerance=1e-3)
 
 

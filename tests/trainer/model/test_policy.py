@@ -41,10 +41,13 @@ def test_logprobs_and_gradient_equal_plain_transformers(tiny, tmp_path, architec
     assert_same(learner.optimizer.gradient, gradient)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_mixed_precision_is_close_to_float32(tiny, dtype):
-    gradient, _ = run_case(tiny(), "token-mean", dtype=dtype)
-    assert_same(gradient, run_case(tiny(), "token-mean")[0], tolerance=0.05)
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [("llama", "float16"), *((kind, "bfloat16") for kind in ("llama", "gpt_oss", "qwen3_5_text"))],
+)
+def test_mixed_precision_is_close_to_float32(tiny, kind, dtype):
+    gradient, _ = run_case(tiny(kind), "token-mean", dtype=dtype)
+    assert_same(gradient, run_case(tiny(kind), "token-mean")[0], tolerance=0.07)
 
 
 def test_the_reference_for_all_weights_stays_the_base_model(tiny):

@@ -52,6 +52,8 @@ def _sample(trajectory: pb.Trajectory, label: str, config: Config) -> Sample:
     if config.teacher:
         extra["teacher_log_probs"] = [p for turn in turns for p in turn.teacher_logprobs]
     sample = Sample(branches, sampler_log_probs=sampler, extra=extra, label=label)
+    if len(hashes := [n for turn in turns for n in turn.routing_hashes]) == len(sampler):
+        sample = replace(sample, routing_hashes=hashes)
     if not config.algorithm.score_centering:
         return sample
     shape = -1, config.algorithm.score_centering.top_logprobs

@@ -46,6 +46,8 @@ class Sample:
     #: For score centering: the sampler's likeliest tokens at each target, and its logprobs of them.
     top_token_ids: Sequence[Sequence[int]] | None = None
     top_log_probs: Sequence[Column] | None = None
+    #: For a mixture of experts: what the sampler's routers chose for each target, or 0.
+    routing_hashes: Sequence[int] | None = None
     #: If it has one, the means over its tokens are reported again with this before their names.
     label: str = ""
 

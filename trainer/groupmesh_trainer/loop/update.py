@@ -56,6 +56,7 @@ def update(trainer: Trainer, groups: Sequence[list[Sample]], step: int) -> dict[
     finite = [norm for norm in norms if math.isfinite(norm)]
     # Without the old logprobs, only the first mini-batch saw the weights that the step began with.
     unmoved = Metrics(*(metrics if "old_log_probs" in columns or has_both else metrics[:1]))
+    first = Metrics(*metrics[:1]).means()
     return {
         "loss": 0.0,
         "grad_norm": fmean(finite or norms or [0.0]),
@@ -63,6 +64,7 @@ def update(trainer: Trainer, groups: Sequence[list[Sample]], step: int) -> dict[
         **Metrics(*metrics).means(),
         "logprob_gap": math.nan,
         **{name: gap for name, gap in unmoved.means().items() if name.endswith("logprob_gap")},
+        **{name: gap for name, gap in first.items() if name == "routing_mismatch"},
         "kl_coef": algorithm.kl_coef,
         "learning_rate": rate,
         "skipped_updates": len(norms) - len(finite),

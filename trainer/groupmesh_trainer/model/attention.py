@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn.functional import embedding, scaled_dot_product_attention
 
 from groupmesh.memory.sizing import MOST_KEPT_KEYS
-from groupmesh.models.architecture import attention_heads
+from groupmesh.models.architecture import attention_heads, sliding_window
 from groupmesh.models.cuda import passes_check, require_close
+from groupmesh.models.sinks import with_sinks
 
 # Up to here, bfloat16 rounds a score by at most 1/16.
 _LARGEST_ROUNDED_SCORE = 32
@@ -25,6 +26,10 @@ class TokenSpan(NamedTuple):
     context: list[int]  # These are the pack's indices of the whole branch, which it attends to.
     length: int
 
+    def within(self, window: int) -> "TokenSpan":
+        """Leaves out what none of its tokens sees. A window of 0 is none."""
+        return TokenSpan(self.context[1 - window - self.length :], self.length) if window else self
+
 
 class PaddedAttention:
     """Attends for several spans in one batched call, under an attention mask. Nothing else pads.
@@ -33,7 +38,9 @@ class PaddedAttention:
     straight into [spans * key heads, positions, width].
     """
 
-    def __init__(self, spans: Sequence[TokenSpan], query: Tensor, key_heads: int) -> None:
+    def __init__(
+        self, spans: Sequence[TokenSpan], query: Tensor, key_heads: int, window: int = 0
+    ) -> None:
         device, repeats = query.device, query.shape[1] // key_heads
         longest, most_keys = (max(s.length for s in spans), max(len(s.context) for s in spans))
         keys = [s.context + s.context[-1:] * (most_keys - len(s.context)) for s in spans]
@@ -48,40 +55,51 @@ class PaddedAttention:
         self._keys = rows(torch.tensor(keys, device=device))
         outputs = torch.arange(self._queries.numel(), device=device).view(-1, key_heads, longest)
         self._real = outputs.mT[nth < length]
-        later = torch.arange(most_keys, device=device) > (prior + nth)[..., None]
+        # A query that only pads repeats the last real one, so that it has a key in its window.
+        own, key = (prior + nth.minimum(length - 1))[..., None], torch.arange(most_keys, device=device)
+        hidden = (key > own) | (key <= own - window) if window else key > own
         # torch's kernel is several times slower than this on a CPU in bfloat16.
         self._by_matmul = (
             query.is_cpu and query.dtype == torch.bfloat16 and most_keys <= MOST_KEPT_KEYS
         )
         # And its backward pass is so much slower in half precision than in float32.
         dtype = torch.float32 if query.is_cpu and not self._by_matmul else query.dtype
-        self._mask = query.new_zeros(later.shape, dtype=dtype).masked_fill_(later, -torch.inf)
+        self._mask = query.new_zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
         if self._by_matmul:
             self._mask = self._mask.repeat_interleave(repeats, 1).repeat_interleave(key_heads, 0)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
         width, row = key.shape[-1], query[0].numel() // key.shape[1]
         queries = embedding(self._queries, query.view(-1, row)).view(len(self._keys), -1, width)
         keys, values = (embedding(self._keys, x.view(-1, width)) for x in (key, value))
+        mask = self._mask
+        if sinks is not None:
+            spans, longest = len(self._keys) // key.shape[1], self._queries.shape[1]
+            own = sinks.view(key.shape[1], -1).repeat(spans, longest)[..., None]
+            queries, keys, values, mask = with_sinks(queries, keys, values, mask, own, scale)
         if self._by_matmul:
-            output = _scores(queries, keys, self._mask, scale).softmax(-1).to(value.dtype) @ values
+            output = _scores(queries, keys, mask, scale).softmax(-1).to(value.dtype) @ values
         else:
-            output = self._by_kernel(queries, keys, values, scale).to(value.dtype)
+            output = _by_kernel(queries, keys, values, mask, scale).to(value.dtype)
+        output = output if sinks is None else output[..., :width]
         return embedding(self._real, output.reshape(-1, row)).view(len(self._real), -1, width)
 
-    def _by_kernel(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """Calls torch's kernel with the heads apart again, so that one mask serves them all."""
-        count, longest, _ = self._mask.shape
-        queries, keys, values = (
-            x.view(count, -1, *x.shape[1:]).to(self._mask.dtype) for x in (queries, keys, values)
-        )
-        apart = torch.unflatten(queries, 2, (longest, -1)).transpose(2, 3)
-        if not keys.is_cpu:  # Or a GPU takes the kernel that keeps every score.
-            keys, values = (x.repeat_interleave(apart.shape[2], 1) for x in (keys, values))
-        output = scaled_dot_product_attention(
-            apart.flatten(1, 2), keys, values, self._mask[:, None], scale=scale, enable_gqa=True
-        )
-        return output.reshape(apart.shape).transpose(2, 3)
+
+def _by_kernel(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Calls torch's kernel with the heads apart again, so that one mask serves them all."""
+    count, longest, _ = mask.shape
+    queries, keys, values = (
+        x.view(count, -1, *x.shape[1:]).to(mask.dtype) for x in (queries, keys, values)
+    )
+    apart = torch.unflatten(queries, 2, (longest, -1)).transpose(2, 3)
+    if not keys.is_cpu:  # Or a GPU takes the kernel that keeps every score.
+        keys, values = (x.repeat_interleave(apart.shape[2], 1) for x in (keys, values))
+    output = scaled_dot_product_attention(
+        apart.flatten(1, 2), keys, values, mask[:, None], scale=scale, enable_gqa=True
+    )
+    return output.reshape(apart.shape).transpose(2, 3)
 
 
 def _scores(queries: Tensor, keys: Tensor, mask: Tensor, scale: float) -> Tensor:
@@ -115,18 +133,24 @@ class VarlenAttention:
     query_ends: Tensor
     key_ends: Tensor
     longest: tuple[int, int]
+    window: int
 
     @classmethod
-    def of(cls, spans: Sequence[TokenSpan], device: torch.device) -> "VarlenAttention":
+    def of(
+        cls, spans: Sequence[TokenSpan], device: torch.device, window: int = 0
+    ) -> "VarlenAttention":
         lengths = [s.length for s in spans], [len(s.context) for s in spans]
         query_ends, key_ends = (
             torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=device)
             for each in lengths
         )
         keys = torch.tensor([index for s in spans for index in s.context], device=device)
-        return cls(keys, query_ends, key_ends, (max(lengths[0]), max(lengths[1])))
+        return cls(keys, query_ends, key_ends, (max(lengths[0]), max(lengths[1])), window)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
+        assert sinks is None
         output = _varlen_attention()(
             query,
             key.index_select(0, self.keys),
@@ -135,7 +159,7 @@ class VarlenAttention:
             self.key_ends,
             *self.longest,
             scale=scale,
-            window_size=(-1, 0),
+            window_size=(self.window - 1, 0),
         )
         assert isinstance(output, Tensor)
         return output
@@ -152,17 +176,19 @@ def _varlen_attention() -> Any:
 
 def flash_works(config: Any, dtype: torch.dtype, device: torch.device) -> bool:
     """Returns whether `VarlenAttention` can serve a model with this config, by trying it."""
-    if device.type != "cuda" or dtype == torch.float32:
+    has_sinks = config.get_text_config().model_type == "gpt_oss"
+    if device.type != "cuda" or dtype == torch.float32 or has_sinks:
         return False
     heads, key_heads, width = attention_heads(config)
     if width % 8 or torch.cuda.get_device_capability(device) < (8, 0):
         return False
     check = partial(_compare_with_padded, (heads, key_heads, key_heads), width, dtype, device)
-    return passes_check("variable-length FlashAttention", check)
+    windows = (0, 9) if sliding_window(config) else (0,)
+    return all(passes_check("variable-length FlashAttention", partial(check, w)) for w in windows)
 
 
 def _compare_with_padded(
-    heads: Sequence[int], width: int, dtype: torch.dtype, device: torch.device
+    heads: Sequence[int], width: int, dtype: torch.dtype, device: torch.device, window: int
 ) -> None:
     """Compares outputs and gradients, for a prompt and two answers with fewer queries than keys."""
     prompt, generator = list(range(70)), torch.Generator()
@@ -178,6 +204,7 @@ def _compare_with_padded(
         output = part.attend(query, key, value, width**-0.5)
         return output.detach(), *torch.autograd.grad(output, inputs, upstream.to(dtype))
 
-    expected = results(PaddedAttention(spans, given[0].float(), heads[1]), torch.float32)
-    for pair in zip(results(VarlenAttention.of(spans, device), dtype), expected, strict=True):
+    expected = results(PaddedAttention(spans, given[0].float(), heads[1], window), torch.float32)
+    found = results(VarlenAttention.of(spans, device, window), dtype)
+    for pair in zip(found, expected, strict=True):
         require_close(*pair)

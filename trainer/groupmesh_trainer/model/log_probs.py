@@ -20,6 +20,7 @@ from groupmesh_trainer.model.distribution import Distribution
 from groupmesh_trainer.model.fused.decoder import FusedDecoder
 from groupmesh_trainer.model.fused.head import LogProbs
 from groupmesh_trainer.model.packing import Pack
+from groupmesh_trainer.model.routing import RoutingMeter
 from groupmesh_trainer.model.vision import VisionInputs
 
 _Head = Callable[[Tensor], Tensor]
@@ -38,8 +39,10 @@ class LogProbModel(torch.nn.Module):
         fused: FusedDecoder | None,
         flash: bool,
         grammars: Grammars,
+        has_frozen_head: bool,
     ) -> None:
         super().__init__()
+        self.routing, self._has_frozen_head = RoutingMeter(model), has_frozen_head
         self._fused, self._flash, self._grammars = fused, flash, grammars
         self.model, self._device, self._packed, self.vision = model, device, packed, vision
         self._axes = vision.encoder.family.axes if vision else 1
@@ -92,11 +95,11 @@ class LogProbModel(torch.nn.Module):
 
         if not torch.is_grad_enabled():
             return plainly
-        if self._fused and not (
+        if self._has_frozen_head and not (
             distribution.entropy_gradient or distribution.is_value or has_others
         ):
             weight = self.model.lm_head.weight
-            return lambda *given: LogProbs.apply(*given, weight, distribution)
+            return lambda x, *rest: LogProbs.apply(x.to(weight.dtype), *rest, weight, distribution)
         if logits > KEPT_LOGITS:
             return lambda *given: checkpoint(plainly, *given, use_reentrant=False)
         return plainly
@@ -113,12 +116,13 @@ class LogProbModel(torch.nn.Module):
         embedded = self._embed(pack.tokens, encoded)
         if self._fused:
             return self._fused(embedded, pack), pack.predictors
-        states: Tensor = self.model.get_decoder()(
-            inputs_embeds=embedded[None],
-            position_ids=position_ids(pack.position_ids[:, None]),
-            use_cache=False,
-            pack=pack,
-        ).last_hidden_state
+        with self.routing.watching(pack):
+            states: Tensor = self.model.get_decoder()(
+                inputs_embeds=embedded[None],
+                position_ids=position_ids(pack.position_ids[:, None]),
+                use_cache=False,
+                pack=pack,
+            ).last_hidden_state
         return states[0], pack.predictors
 
     def _padded_logits(self, branches: Sequence[Branch], encoded: EncodedInputs) -> Tensor:

@@ -1,19 +1,22 @@
 """Packs branches end to end, each shared prefix once, and attends as if every one stood alone."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from groupmesh.models.linear_attention import replace_linear_attention
 from groupmesh.vision.encoder import EncodedInputs, positions
 from groupmesh.vision.patches import Token
 from groupmesh_trainer.data.prefix_tree import PrefixTree
 from groupmesh_trainer.data.sample import Branch
 from groupmesh_trainer.model import attention
+from groupmesh_trainer.model.recurrence import TreeRecurrence
 
-PACKED_ATTENTION = "groupmesh_packed"
+_PACKED_ATTENTION = "groupmesh_packed"
 
 
 class Pack:
@@ -28,11 +31,12 @@ class Pack:
         tree = PrefixTree()
         tokens: list[Token] = []
         position_ids = []
-        spans, predictors = [], []
+        spans, predictors, paths = [], [], []
         # Prompts first, since they are alike in length, as are the answers that follow.
         prompts = [Branch(prompt, (), ()) for prompt in dict.fromkeys(b.prompt for b in branches)]
         for branch in (*prompts, *branches):
             indices = tree.add(branch)
+            paths.append((indices, len(branch.prompt)))
             if new := len(tree) - len(tokens):
                 read = branch.prompt + branch.tokens[:-1]
                 tokens += read[-new:]
@@ -45,19 +49,42 @@ class Pack:
         self.position_ids = torch.cat(position_ids, 1).to(device)
         #: Each target is predicted by the output at its index here.
         self.predictors = torch.tensor(predictors, device=device)
-        self._spans = spans
-        self._parts: Sequence[attention.PaddedAttention | attention.VarlenAttention] = (
-            [attention.VarlenAttention.of(spans, device)] if flash else ()
-        )
+        self._spans, self._paths, self._flash = spans, paths, flash
+        self._parts: dict[int, Sequence[attention.PaddedAttention | attention.VarlenAttention]] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    @cached_property
+    def recurrence(self) -> TreeRecurrence:
+        return TreeRecurrence(self._paths, len(self.tokens), self.predictors.device)
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int = 0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """Computes attention, from and to [tokens, heads, width]."""
-        if not self._parts:
-            runs = attention.similar_spans(self._spans)
-            self._parts = [attention.PaddedAttention(run, query, key.shape[1]) for run in runs]
+        if window not in self._parts:
+            spans = [span.within(window) for span in self._spans]
+            self._parts[window] = (
+                [attention.VarlenAttention.of(spans, query.device, window)]
+                if self._flash
+                else [
+                    attention.PaddedAttention(run, query, key.shape[1], window)
+                    for run in attention.similar_spans(spans)
+                ]
+            )
         query, key, value = (x.contiguous() for x in (query, key, value))
-        outputs = [part.attend(query, key, value, scale) for part in self._parts]
+        outputs = [part.attend(query, key, value, scale, sinks) for part in self._parts[window]]
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def take_packs(decoder: Any) -> None:
+    """Makes transformers' layers compute a `Pack`, which their caller passes as `pack`."""
+    decoder.set_attn_implementation(_PACKED_ATTENTION)
+    replace_linear_attention(decoder)
 
 
 def _packed_attention(
@@ -69,11 +96,13 @@ def _packed_attention(
     *,
     scaling: float,
     pack: Pack,
+    sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
     query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
     with torch.autocast(value.device.type, enabled=False):
-        return pack.attend(query, key, value, scaling)[None], None
+        return pack.attend(query, key, value, scaling, sliding_window or 0, s_aux)[None], None
 
 
-AttentionInterface.register(PACKED_ATTENTION, _packed_attention)
+AttentionInterface.register(_PACKED_ATTENTION, _packed_attention)

@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from groupmesh.config import Config
 from groupmesh.errors import UserError
 from groupmesh.formats.policies import seal_policy, weights_file
-from groupmesh.models.architecture import is_plain_decoder
+from groupmesh.models.architecture import is_plain_decoder, is_tuned
 from groupmesh.models.files import locate_model
 from groupmesh.models.grammars import Grammars
 from groupmesh.models.loading import load_model, pick_dtype
@@ -31,7 +31,7 @@ from groupmesh_trainer.model.fused.decoder import FusedDecoder
 from groupmesh_trainer.model.log_probs import LogProbModel
 from groupmesh_trainer.model.lora import adapter_off, add_adapter
 from groupmesh_trainer.model.offload import Offload
-from groupmesh_trainer.model.packing import PACKED_ATTENTION
+from groupmesh_trainer.model.packing import take_packs
 from groupmesh_trainer.model.start import Snapshot, load_adapter, load_whole, read_adapter
 from groupmesh_trainer.model.vision import VisionInputs
 
@@ -57,7 +57,7 @@ class Policy:
         self.model = self._load(folder, self.dtype if lora else torch.float32)
         if start and not lora:
             self._load_start(self.model, start, config)
-        self.packed = is_plain_decoder(self.model.config)
+        self.packed = is_tuned(self.model.config)
         self.flash = self.packed and flash_works(self.model.config, self.dtype, self.device)
         if config.trainer.gradient_checkpointing:
             _recompute_activations(self.model)
@@ -72,7 +72,7 @@ class Policy:
         if critic:
             _add_value_head(self.model)
         fused = None
-        if lora and self.packed and not self.sharded:
+        if lora and is_plain_decoder(self.model.config) and not self.sharded:
             fused = FusedDecoder(self.model.get_decoder(), config.trainer.gradient_checkpointing)
         self.current = self._reference = self._log_prob_model(self.model, fused)
         if config.algorithm.needs_reference and not lora and not critic:
@@ -155,15 +155,15 @@ class Policy:
 
     def _load(self, folder: Path, dtype: torch.dtype) -> Any:
         device = torch.device("cpu") if self.sharded else self.device
-        model = load_model(folder, dtype, device, multimodal=self._family is not None)
-        if is_plain_decoder(model.config):
-            model.get_decoder().set_attn_implementation(PACKED_ATTENTION)
-        return model
+        return load_model(folder, dtype, device, multimodal=self._family is not None)
 
     def _log_prob_model(self, model: Any, fused: FusedDecoder | None = None) -> LogProbModel:
         vision = VisionInputs(model, self._family, self._media) if self._family else None
+        if self.packed:
+            take_packs(model.get_decoder())
+        has_frozen_head = self.packed and self._adapted is not None and not self.sharded
         module = LogProbModel(
-            model, self.device, self.packed, vision, fused, self.flash, self._grammars
+            model, self.device, self.packed, vision, fused, self.flash, self._grammars, has_frozen_head
         )
         if self.sharded:
             layered = model.get_decoder() if vision else model

@@ -1,7 +1,8 @@
-"""A Llama-style decoder's arithmetic, with fused projections and no padding."""
+"""What the tuned runner needs of a model's layers. They compute tokens that lie end to end."""
 
 import itertools
 import subprocess
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,10 +12,10 @@ import torch
 from torch import Tensor
 
 from groupmesh.errors import GroupmeshError, describe
-from groupmesh.models.architecture import attention_heads
+from groupmesh.models.architecture import attention_heads, recurrent_layers
 from groupmesh.models.cuda import passes_check, to_device
+from groupmesh.models.linear_attention import Recurrence
 from groupmesh.models.matmul import packed_matmul
-from groupmesh.models.rope import rope_at
 from groupmesh.models.weights import Adapter, Weights
 from groupmesh.process.entry import warn_user
 from groupmesh_services.engine.builtin.kernels import Kernels
@@ -53,6 +54,15 @@ class Step(NamedTuple):
     prefixes: KVCache
     prefix_of: Sequence[int]
     source_of: Sequence[int]
+    recurrence: Recurrence | None = None
+
+
+class Batch(NamedTuple):
+    """How the tokens of one pass belong together."""
+
+    attend: Attention
+    adapted: Adapted
+    recurrence: Recurrence | None = None
 
 
 def fastest_operations(heads: Heads, dtype: torch.dtype, device: torch.device) -> Operations:
@@ -88,48 +98,44 @@ class Linear:
         return y
 
 
-@dataclass(frozen=True)
-class _Layer:
-    attention_norm: Tensor
-    qkv: Linear
-    # Qwen3 normalises each query and key head: [heads + kv_heads, width].
-    head_norm: Tensor | None
-    out: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+class Decoder(ABC):
+    #: Those of its layers. It has none while it is not loaded.
+    linears: list[Linear]
+    #: True if a step has no state beside its inputs, so that a CUDA graph can replay it.
+    suits_graphs = True
+    has_experts = False
+    #: If so, the `routing_hashes` of the last pass.
+    routing: Tensor | None = None
 
-
-class Decoder:
     def __init__(self, model: Any, device: torch.device, axes: int = 1) -> None:
-        config, language = model.config.get_text_config(), model.get_decoder()
-        self._name = next(name for name, module in model.named_modules() if module is language)
-        self.device, self._axes = device, axes
-        self.depth: int = config.num_hidden_layers
+        self.config, self._language = model.config.get_text_config(), model.get_decoder()
+        self._name = next(name for name, part in model.named_modules() if part is self._language)
+        self.device, self.axes, self.linears = device, axes, []
+        self._cached_layers = self.config.num_hidden_layers - len(recurrent_layers(self.config))
         self.embedding_name = f"{self._name}.embed_tokens.weight"
-        self._heads = Heads(*attention_heads(config))
+        self._heads = Heads(*attention_heads(self.config))
         self.operations = fastest_operations(self._heads, model.dtype, device)
-        self._epsilon = config.rms_norm_eps
-        self._rotary = language.rotary_emb
-        self._layers: list[_Layer] = []
 
     def load(self, weights: Weights) -> None:
-        """Copies the weights to the device, and fuses the projections."""
-        name, device = self._name, self.device
-        self._layers = [self._layer(weights, f"{name}.layers.{i}") for i in range(self.depth)]
-        self.embedding = weights[self.embedding_name].to(device)
-        self._norm = weights[f"{name}.norm.weight"].to(device)
-        head = "lm_head" if "lm_head.weight" in weights else f"{name}.embed_tokens"
-        self._head = Linear(weights, device, head)
+        """Copies the weights to the device."""
+        self.embedding = weights[self.embedding_name].to(self.device)
+        head = "lm_head" if "lm_head.weight" in weights else f"{self._name}.embed_tokens"
+        self._head = Linear(weights, self.device, head)
 
     def unload(self) -> None:
-        self._layers = []
-        for name in ("embedding", "_norm", "_head"):
+        self.linears, self.routing = [], None
+        for name in ("embedding", "_head"):
             vars(self).pop(name, None)
 
-    @property
-    def linears(self) -> list[Linear]:
-        return [linear for x in self._layers for linear in (x.qkv, x.out, x.gate_up, x.down)]
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.embedding.index_select(0, tokens)
+
+    @abstractmethod
+    def hidden(self, x: Tensor, positions: Tensor, batch: Batch) -> Tensor:
+        """Runs the layers on the embeddings `x`, which may change, at position ids [axes, tokens]."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden)
 
     def fuse(self, adapter: Adapter) -> FusedAdapter:
         left = dict(adapter.to(self.device, torch.float32).factors)
@@ -161,7 +167,8 @@ class Decoder:
         ]
 
     def empty_span(self, length: int) -> Tensor:
-        return self.embedding.new_empty(2 * self.depth, self._heads.keys, length, self._heads.width)
+        _, heads, width = self._heads
+        return self.embedding.new_empty(2 * self._cached_layers, heads, length, width)
 
     def step(self, step: Step) -> Tensor:
         """Extends each row's suffix, and returns the logits that follow each computed token."""
@@ -169,42 +176,8 @@ class Decoder:
             step.suffixes, step.prefixes, step.prefix_of, step.source_of
         )
         tokens, positions = to_device([step.tokens, step.positions], self.device)
-        return self.next_logits(tokens, positions, attend, self.places_of(step.adapters))
+        batch = Batch(attend, self.places_of(step.adapters), step.recurrence)
+        return self.next_logits(tokens, positions, batch)
 
-    def next_logits(
-        self, tokens: Tensor, positions: Tensor, attend: Attention, adapted: Adapted
-    ) -> Tensor:
-        embedded = self.embedding.index_select(0, tokens)
-        return self.logits(self.hidden(embedded, positions.expand(self._axes, -1), attend, adapted))
-
-    def hidden(self, x: Tensor, positions: Tensor, attend: Attention, adapted: Adapted) -> Tensor:
-        """Runs the layers in place on the embeddings `x`, at position ids [axes, tokens]."""
-        operations, width, epsilon = self.operations, self._heads.width, self._epsilon
-        cos, sin = (part.contiguous() for part in rope_at(self._rotary, x, positions))
-        for index, layer in enumerate(self._layers):
-            qkv = layer.qkv(operations.rms_norm(x, layer.attention_norm, epsilon), adapted)
-            qkv = qkv.view(len(x), -1, width)
-            operations.rope(qkv, cos, sin, layer.head_norm, epsilon)
-            x += layer.out(attend(index, qkv), adapted)
-            both = layer.gate_up(operations.rms_norm(x, layer.mlp_norm, epsilon), adapted)
-            x += layer.down(operations.swiglu(both), adapted)
-        return x
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(self.operations.rms_norm(hidden, self._norm, self._epsilon))
-
-    def _layer(self, weights: Weights, name: str) -> _Layer:
-        attention, mlp, device = f"{name}.self_attn", f"{name}.mlp", self.device
-        head_norm = None
-        if f"{attention}.q_norm.weight" in weights:
-            query, key = (weights[f"{attention}.{kind}_norm.weight"].to(device) for kind in "qk")
-            head_norm = torch.stack([query] * self._heads.queries + [key] * self._heads.keys)
-        return _Layer(
-            attention_norm=weights[f"{name}.input_layernorm.weight"].to(device),
-            qkv=Linear(weights, device, *(f"{attention}.{kind}_proj" for kind in "qkv")),
-            head_norm=head_norm,
-            out=Linear(weights, device, f"{attention}.o_proj"),
-            mlp_norm=weights[f"{name}.post_attention_layernorm.weight"].to(device),
-            gate_up=Linear(weights, device, f"{mlp}.gate_proj", f"{mlp}.up_proj"),
-            down=Linear(weights, device, f"{mlp}.down_proj"),
-        )
+    def next_logits(self, tokens: Tensor, positions: Tensor, batch: Batch) -> Tensor:
+        return self.logits(self.hidden(self.embed(tokens), positions.expand(self.axes, -1), batch))

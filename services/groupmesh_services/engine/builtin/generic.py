@@ -107,6 +107,9 @@ class GenericRunner:
             logits.update(zip(cohort.rows, self._forward(cohort), strict=True))
         return torch.stack([logits[row] for row in range(len(tokens))])
 
+    def routing(self) -> None:
+        return None
+
     def keep(self, rows: Sequence[int]) -> None:
         renumbered = {old: new for new, old in enumerate(rows)}
         for cohort in self._cohorts:

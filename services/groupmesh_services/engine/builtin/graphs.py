@@ -14,7 +14,7 @@ from torch import Tensor
 from groupmesh.models.cuda import require_close, to_device
 from groupmesh.models.weights import Adapter
 from groupmesh_services.engine.builtin.addresses import FIELDS, step_table
-from groupmesh_services.engine.builtin.decoder import Decoder, FusedAdapter, Step
+from groupmesh_services.engine.builtin.decoder import Batch, Decoder, FusedAdapter, Step
 from groupmesh_services.engine.builtin.kv_cache import KVCache
 from groupmesh_services.engine.builtin.operations import LowRank
 from groupmesh_services.engine.builtin.triton_operations import TritonOperations
@@ -101,7 +101,7 @@ class Graphs:
                 for number, adapter in enumerate(adapters, 1)
             ]
             tokens, positions = inputs[:, _TOKEN], inputs[:, _POSITION]
-            return decoder.next_logits(tokens, positions, operations.for_table(inputs), adapted)
+            return decoder.next_logits(tokens, positions, Batch(operations.for_table(inputs), adapted))
 
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())

@@ -56,10 +56,12 @@ class Job:
             self.done, self._chunk.finish_reason = True, FINISH_REASON_LENGTH
             self._deliver(self._chunk)
 
-    def accept(self, draw: Draw) -> None:
+    def accept(self, draw: Draw, routing_hash: int | None = None) -> None:
         chunk, token = self._chunk, draw.token
         chunk.token_ids.append(token)
         chunk.logprobs.append(draw.logprob)
+        if routing_hash is not None:
+            chunk.routing_hashes.append(routing_hash)
         if self.top_logprobs:
             chunk.top_token_ids.extend(draw.top_token_ids)
             chunk.top_logprobs.extend(draw.top_logprobs)

@@ -208,8 +208,8 @@ static stored *within(Span span, int64_t part, int64_t head) {
   return span.start + part * span.part + head * span.head;
 }
 
-static void read_all(Reader *reader, Span span, int64_t layer, int64_t head) {
-  for (int64_t at = 0; at < span.length; at += TILE)
+static void read_from(Reader *reader, Span span, int64_t layer, int64_t head, int64_t first) {
+  for (int64_t at = first > 0 ? first : 0; at < span.length; at += TILE)
     read_tile(reader, within(span, 2 * layer, head) + at * WIDTH,
               within(span, 2 * layer + 1, head) + at * WIDTH,
               span.length - at < TILE ? span.length - at : TILE);
@@ -219,7 +219,9 @@ static void read_all(Reader *reader, Span span, int64_t layer, int64_t head) {
 typedef struct { int64_t source, leads; Span prefix, suffix; } Token;
 
 // Each token writes its key and value, and then those that lead attend for their source.
-void attend(stored *out, const stored *qkv, int64_t layer, const Token *tokens, int64_t count) {
+// `window` may be 0, and `sinks` NULL.
+void attend(stored *out, const stored *qkv, int64_t layer, const Token *tokens, int64_t count,
+            int64_t window, const stored *sinks) {
 #pragma omp parallel
   {
 #pragma omp for
@@ -239,12 +241,15 @@ void attend(stored *out, const stored *qkv, int64_t layer, const Token *tokens, 
         const stored *queries = qkv + tokens[n].source * ROW + head * SHARING * WIDTH;
         Reader reader = {0};
         for (int q = 0; q < SHARING; q++) {
-          reader.tops[q] = -INFINITY;
+          reader.tops[q] = sinks ? wide(sinks[head * SHARING + q]) : -INFINITY;
+          reader.totals[q] = sinks ? 1 : 0;
           for (int v = 0; v < VECTORS; v++)
             reader.queries[q][v] = load(queries + q * WIDTH, v) * (1 / sqrtf(WIDTH));
         }
-        read_all(&reader, tokens[n].prefix, layer, head);
-        read_all(&reader, tokens[n].suffix, layer, head);
+        const Span prefix = tokens[n].prefix, suffix = tokens[n].suffix;
+        const int64_t first = window ? prefix.length + suffix.length - window : 0;
+        read_from(&reader, prefix, layer, head, first);
+        read_from(&reader, suffix, layer, head, first - prefix.length);
         stored *result = out + (tokens[n].source * HEADS + head * SHARING) * WIDTH;
         for (int q = 0; q < SHARING; q++)
           for (int v = 0; v < VECTORS; v++) {

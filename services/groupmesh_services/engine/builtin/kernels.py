@@ -35,7 +35,7 @@ _SIGNATURES = {
     "swiglu": [c_void_p, c_void_p, c_int64, c_int64],
     "rope": [c_void_p, c_void_p, c_void_p, c_int64],
     "adapt": [c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_int64, c_int64, c_int64],
-    "attend": [c_void_p, c_void_p, c_int64, c_void_p, c_int64],
+    "attend": [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_int64, c_void_p],
 }
 
 
@@ -98,10 +98,11 @@ class Kernels(Operations):
     def _attention(self, tokens: Table, sources: int) -> Attention:
         table, (queries, keys, width) = torch.tensor(tokens), self.heads
 
-        def attend(layer: int, qkv: Tensor) -> Tensor:
+        def attend(layer: int, qkv: Tensor, window: int = 0, sinks: Tensor | None = None) -> Tensor:
             out = qkv.new_empty(sources, queries * width)
             given = self._at(qkv, sources * (queries + 2 * keys) * width)
-            self._library.attend(out.data_ptr(), given, layer, table.data_ptr(), len(tokens))
+            rule = window, None if sinks is None else self._at(sinks, queries)
+            self._library.attend(out.data_ptr(), given, layer, table.data_ptr(), len(tokens), *rule)
             return out
 
         return attend

@@ -56,10 +56,9 @@ class KVCache:
         if self._masked:
             self.tensor.nan_to_num_(0, 0, 0)
 
-    def mask(self, extra: int = 0) -> Tensor:
-        """Returns the additive attention mask, of [rows, 1, 1, positions]."""
-        lengths = to_device(self.lengths, self.tensor.device)[:, None] + extra
-        unwritten = torch.arange(max(self.lengths) + extra, device=lengths.device) >= lengths
-        return self.tensor.new_zeros(unwritten.shape).masked_fill_(unwritten, -torch.inf)[
-            :, None, None
-        ]
+    def step_mask(self, window: int) -> Tensor:
+        """Returns the additive mask for each row's next token, of [rows, 1, 1, positions]."""
+        lengths = to_device(self.lengths, self.tensor.device)[:, None]
+        distance = lengths - torch.arange(max(self.lengths) + 1, device=lengths.device)
+        hidden = (distance < 0) | (distance >= window) if window else distance < 0
+        return self.tensor.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)[:, None, None]

@@ -2,20 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cache
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from groupmesh.models.cuda import to_device
+from groupmesh.models.sinks import with_sinks
 from groupmesh_services.engine.builtin.kv_cache import KVCache
 
-# From a layer's number and each token's queries, keys and values [tokens, all heads, width], to
-# the attention's output [tokens, heads * width].
-Attention = Callable[[int, Tensor], Tensor]
 # Adds an adapter's part to a layer's output, from its input, for the rows at some indices.
 Adapt = Callable[[Tensor, Tensor, Tensor], None]
+
+
+class Attention(Protocol):
+    def __call__(
+        self, layer: int, qkv: Tensor, window: int = 0, sinks: Tensor | None = None
+    ) -> Tensor:
+        """Maps queries, keys and values [tokens, all heads, width] to [tokens, heads * width].
+
+        With a `window`, a token sees only so many, itself among them. `sinks` has one a head.
+        """
 
 
 class Heads(NamedTuple):
@@ -105,30 +114,34 @@ class Operations:
                 [*leader_rows(source_of).values()],
             )
         )
-        mask = suffixes.mask(extra=1)
+        mask_for = cache(suffixes.step_mask)
 
-        def attend(layer: int, qkv: Tensor) -> Tensor:
+        def attend(layer: int, qkv: Tensor, window: int = 0, sinks: Tensor | None = None) -> Tensor:
+            mask = mask_for(window)
             queries, *new = self.heads.split(qkv if len(qkv) == count else qkv[sources])
             cached = suffixes.tensor[2 * layer : 2 * layer + 2, :count, :, : mask.shape[-1]]
             keys, values = cached
             keys[every_row, :, ends], values[every_row, :, ends] = new
             # The heads that share a key head pose as positions, so that it is read once.
             grouped = queries.unflatten(1, (self.heads.keys, -1))
-            output = functional.scaled_dot_product_attention(grouped, keys, values, mask).flatten(1)
+            of_heads = None if sinks is None else sinks.view(self.heads.keys, -1, 1)
+            output = _attend(grouped, keys, values, mask, of_heads).flatten(1)
             return output if len(qkv) == count else output[leaders]
 
         return attend
 
     def for_prefill(self, prefills: Sequence[Prefill]) -> Attention:
         """Returns the attention for a prefill, whose new tokens are packed end to end."""
-        counts, masks = [prefill.new for prefill in prefills], []
-        for prefix, suffix, count in prefills:
-            before = prefix.shape[2] + suffix.shape[2] - count
-            mask = suffix.new_full((count, before + count), -torch.inf) if before else None
-            masks.append(None if mask is None else mask.triu_(before + 1))
+        counts = [prefill.new for prefill in prefills]
 
-        def attend(layer: int, qkv: Tensor) -> Tensor:
+        @cache
+        def masks_for(window: int, is_needed: bool) -> list[Tensor | None]:
+            return [_prefill_mask(prefill, window, is_needed) for prefill in prefills]
+
+        def attend(layer: int, qkv: Tensor, window: int = 0, sinks: Tensor | None = None) -> Tensor:
             outputs, own = [], slice(2 * layer, 2 * layer + 2)
+            masks = masks_for(window, sinks is not None)
+            of_heads = None if sinks is None else sinks.view(self.heads.keys, -1, 1, 1)
             parts = (x.transpose(0, 1).split(counts, 1) for x in self.heads.split(qkv))
             for (prefix, suffix, count), mask, q, k, v in zip(prefills, masks, *parts, strict=True):
                 context = suffix[own]
@@ -139,10 +152,31 @@ class Operations:
                 # kernel whose memory grows with the square of the length.
                 queries = q.unflatten(0, (self.heads.keys, -1))
                 keys, values = context[:, :, None].expand(-1, *queries.shape[:2], -1, -1)
-                output = functional.scaled_dot_product_attention(
-                    queries, keys, values, mask, is_causal=mask is None
-                )
+                output = _attend(queries, keys, values, mask, of_heads)
                 outputs.append(output.permute(2, 0, 1, 3).flatten(1))
             return torch.cat(outputs)
 
         return attend
+
+
+def _prefill_mask(prefill: Prefill, window: int, is_needed: bool) -> Tensor | None:
+    """Returns None where the kernel's own causal mask will do."""
+    prefix, suffix, count = prefill
+    before = prefix.shape[2] + suffix.shape[2] - count
+    if not (before or is_needed or 0 < window < count):
+        return None
+    hidden = suffix.new_full((count, before + count), -torch.inf)
+    mask = hidden.triu(before + 1)
+    return mask.add_(hidden.tril_(before - window)) if window else mask
+
+
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sinks: Tensor | None
+) -> Tensor:
+    width = keys.shape[-1]
+    if sinks is not None:
+        assert mask is not None
+        queries, keys, values, mask = with_sinks(queries, keys, values, mask, sinks, width**-0.5)
+    return functional.scaled_dot_product_attention(
+        queries, keys, values, mask, is_causal=mask is None, scale=width**-0.5
+    )[..., :width]

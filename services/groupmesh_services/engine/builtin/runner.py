@@ -13,7 +13,9 @@ from groupmesh_services.engine.policies import Key
 class ModelRunner(Protocol):
     """Holds a batch of rows. Logits are [rows, vocabulary], for each row's next token."""
 
-    prefilled_tokens: int
+    @property
+    def prefilled_tokens(self) -> int:
+        """Counts the prompts' tokens that were computed."""
 
     @property
     def parameters_in_model(self) -> Collection[str]:
@@ -46,6 +48,10 @@ class ModelRunner(Protocol):
 
     def step(self, tokens: Sequence[int]) -> Tensor:
         """Extends every row by one token."""
+
+    def routing(self) -> list[int] | None:
+        """Returns each row's `routing_hashes` for its latest logits, or 0 after a prefill. It is
+        None unless the runner watches a mixture of experts."""
 
     def keep(self, rows: Sequence[int]) -> None:
         """Keeps only these rows, in this order."""

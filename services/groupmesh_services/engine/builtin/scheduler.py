@@ -16,7 +16,7 @@ from groupmesh.config.engine import EngineSettings
 from groupmesh.errors import describe
 from groupmesh.memory.advice import ENGINE_ADVICE
 from groupmesh.memory.sizing import PREFILL_TOKENS
-from groupmesh.models.architecture import cached_values, is_plain_decoder
+from groupmesh.models.architecture import cached_values, is_tuned, recurrent_bytes
 from groupmesh.models.cuda import is_out_of_memory
 from groupmesh.process.entry import warn_user
 from groupmesh.process.hardware import return_freed_memory
@@ -46,7 +46,7 @@ class Scheduler:
         axes = family.axes if family else 1
         self.runner: ModelRunner = (
             TunedRunner(model, device, settings.prefix_cache_mb * 2**20, axes)
-            if is_plain_decoder(model.config)
+            if is_tuned(model.config)
             else GenericRunner(model, device, axes)
         )
         tower = set(tower_parameters(model)) if family else ()
@@ -55,6 +55,8 @@ class Scheduler:
         self._max_requests = settings.max_requests
         token_bytes = cached_values(model.config) * model.dtype.itemsize
         self._max_cache_tokens = max(settings.cache_mb * 2**20 // token_bytes, 1)
+        # A row's recurrent state takes the room of so many tokens, and its prompt's as much.
+        self._state_tokens = 2 * recurrent_bytes(model.config) // token_bytes
         self._arrivals: queue.SimpleQueue[Job | Callable[[], None] | None] = queue.SimpleQueue()
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []
@@ -131,9 +133,10 @@ class Scheduler:
             return
         for job in joining:
             job.encoded = {}
-        for job, draw in zip(self._running, draws, strict=True):
+        routing = self.runner.routing()
+        for row, (job, draw) in enumerate(zip(self._running, draws, strict=True)):
             if math.isfinite(draw.logprob):
-                job.accept(draw)
+                job.accept(draw, routing[row] if routing else None)
             else:
                 job.fail(_not_finite())
         self._drop_finished()
@@ -205,7 +208,8 @@ class Scheduler:
         )
 
     def _reserved(self, batch: list[Job]) -> int:
-        return len(batch) * max((job.full_length for job in batch), default=0)
+        longest = max((job.full_length for job in batch), default=0)
+        return len(batch) * (longest + self._state_tokens)
 
     def _load(self, job: Job, batch: list[Job]) -> bool:
         try:

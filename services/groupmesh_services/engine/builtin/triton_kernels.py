@@ -74,15 +74,16 @@ def _read(
     sums,
     keys,
     values,
+    start,
     length,
     scale,
     WIDTH: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """Extends a running softmax over `length` more positions."""
+    """Extends a running softmax over the positions from `start` up to `length`."""
     lanes = tl.arange(0, BLOCK_WIDTH)[None, :]
-    for first in range(0, length, TILE):
+    for first in range(tl.maximum(start, 0), length, TILE):
         places = first + tl.arange(0, TILE)
         at, real = places[:, None] * WIDTH + lanes, (places[:, None] < length) & (lanes < WIDTH)
         key, value = tl.load(keys + at, real, 0.0), tl.load(values + at, real, 0.0)
@@ -96,7 +97,7 @@ def _read(
     return top, total, sums
 
 
-@triton.jit(do_not_specialize=["table_stride", "layer"])
+@triton.jit(do_not_specialize=["table_stride", "layer", "window"])
 def decode_attention(
     out,
     qkv,
@@ -104,6 +105,9 @@ def decode_attention(
     table_stride,
     layer,
     scale,
+    window,
+    sinks,
+    HAS_SINKS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SHARING: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -138,13 +142,19 @@ def decode_attention(
             total = tl.full([BLOCK_SHARING], 1.0, tl.float32)
             sums = tl.zeros([BLOCK_SHARING, BLOCK_WIDTH], tl.float32)
             sums += value.to(tl.float32)[None, :]
+            start = before + 1 - window
             top, total, sums = _read(
-                queries, top, total, sums, keys, values, before, scale, WIDTH, BLOCK_WIDTH, TILE
+                queries, top, total, sums, keys, values, start, before, scale, WIDTH, BLOCK_WIDTH, TILE
             )
             keys, values = _keys_and_values(row + 2, qkv, layer, head)
             length = tl.load(row + 5).to(tl.int32)
+            start += length
             top, total, sums = _read(
-                queries, top, total, sums, keys, values, length, scale, WIDTH, BLOCK_WIDTH, TILE
+                queries, top, total, sums, keys, values, start, length, scale, WIDTH, BLOCK_WIDTH, TILE
             )
+            if HAS_SINKS:
+                own_heads = tl.arange(0, BLOCK_SHARING)
+                sink = tl.load(sinks + head * SHARING + own_heads, own_heads < SHARING, 0.0)
+                total += tl.exp(sink.to(tl.float32) - top)
             result = (sums / total[:, None]).to(out.dtype.element_ty)
             tl.store(out + source * SHARING * KV_HEADS * WIDTH + at, result, real)

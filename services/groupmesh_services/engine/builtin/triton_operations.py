@@ -13,6 +13,7 @@ from groupmesh_services.engine.builtin.operations import Attention, Heads, Opera
 # Triton's matmuls take no smaller side.
 _SMALLEST_BLOCK = 16
 _SWIGLU_BLOCK = 1024
+_NO_WINDOW = 2**30
 
 
 class TritonOperations(Operations):
@@ -65,13 +66,13 @@ class TritonOperations(Operations):
         blocks = (max(_block(size), _SMALLEST_BLOCK) for size in (queries // keys, width))
         shape = keys, queries // keys, width, *blocks
 
-        def attend(layer: int, qkv: Tensor) -> Tensor:
+        def attend(layer: int, qkv: Tensor, window: int = 0, sinks: Tensor | None = None) -> Tensor:
             out = qkv.new_empty(len(qkv), queries * width)
             # Two stages of tiles of this size fit the shared memory of any card.
-            tile = 128 // qkv.itemsize
-            decode_attention[len(table), keys](
-                out, qkv, table, table.stride(0), layer, width**-0.5, *shape, tile, num_stages=2
-            )
+            tile = (128 if width <= 128 else 64) // qkv.itemsize
+            given = out, qkv, table, table.stride(0), layer, width**-0.5
+            rule = window or _NO_WINDOW, qkv if sinks is None else sinks, sinks is not None
+            decode_attention[len(table), keys](*given, *rule, *shape, tile, num_stages=2)
             return out
 
         return attend
@@ -106,10 +107,11 @@ def compare_with_torch(heads: Heads, dtype: torch.dtype, device: torch.device) -
     own = [noise(4, heads.keys, length, heads.width) for length in (66, 0)]
     suffixes.extend([own[n] for n in source_of], spare=1)
     whole.extend([torch.cat([prefixes[n], own[n]], 2).float() for n in source_of], spare=1)
-    require_close(
-        ours.for_step(suffixes, prefixes, source_of, source_of)(1, qkv),
-        plain.for_step(whole, prefixes, [], source_of)(1, qkv.float()),
-    )
+    for window, sinks in ((0, None), (9, noise(heads.queries))):
+        require_close(
+            ours.for_step(suffixes, prefixes, source_of, source_of)(1, qkv, window, sinks),
+            plain.for_step(whole, prefixes, [], source_of)(1, qkv.float(), window, sinks),
+        )
     for row, (end, whole_end) in enumerate(zip(suffixes.lengths, whole.lengths, strict=True)):
         require_close(suffixes.tensor[2:, row, :, end], whole.tensor[2:, row, :, whole_end])
 

@@ -1,4 +1,4 @@
-"""The runner for Llama-style decoders: continuous batching, in which rows join and leave any time.
+"""The runner of the tuned path: continuous batching, in which rows join and leave any time.
 
 A row's KV cache is a prefix, which it shares with the other samples of its prompt, and its own
 suffix. Without compiled kernels, prefixes are empty.
@@ -15,16 +15,19 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from groupmesh.memory.sizing import SCORED_ROWS
+from groupmesh.models.architecture import is_plain_decoder, recurrent_layers
 from groupmesh.models.cuda import is_out_of_memory, passes_check, step_aside, to_device
 from groupmesh.models.weights import Adapter, Weights
 from groupmesh.vision.encoder import EncodedInput, EncodedInputs, embed, positions
-from groupmesh.vision.patches import Token, VisualInput
+from groupmesh.vision.patches import VisualInput
 from groupmesh_services.engine.builtin.decoder import Decoder, FusedAdapter, Step
 from groupmesh_services.engine.builtin.graphs import Graphs, compare_with_eager
 from groupmesh_services.engine.builtin.job import Job
 from groupmesh_services.engine.builtin.kv_cache import KVCache
-from groupmesh_services.engine.builtin.operations import Prefill
-from groupmesh_services.engine.builtin.prefix_cache import BLOCK, PrefixCache
+from groupmesh_services.engine.builtin.llama_decoder import LlamaDecoder
+from groupmesh_services.engine.builtin.prefill import Context, EncodedByScope, End, Prefiller, Start
+from groupmesh_services.engine.builtin.recurrent import RecurrentStates
+from groupmesh_services.engine.builtin.transformers_decoder import TransformersDecoder
 from groupmesh_services.engine.builtin.sampler import log_probs_of
 from groupmesh_services.engine.builtin.triton_operations import TritonOperations
 from groupmesh_services.engine.policies import Key
@@ -35,20 +38,14 @@ _WORTH_WAITING = 64
 # Suffixes get room for up to so many tokens at a time.
 _SPARE_LENGTH = 256
 _GRAPHS = "CUDA graphs"
-_EncodedByScope = Mapping[Hashable, EncodedInputs]
-
-
-class _Context(NamedTuple):
-    scope: tuple[str, str, str]
-    tokens: tuple[Token, ...]
 
 
 @dataclass
 class _Row:
-    prompt: _Context
-    prefix: _Context
-    # The state after the prompt, from which a sibling that arrives later takes its first token.
-    prompt_hidden: Tensor
+    prompt: Context
+    prefix: Context
+    # A sibling that arrives later goes on from it.
+    prompt_end: End
     # The first sampled token's position id. Images may take fewer positions than tokens.
     position: int
     sampled: list[int]
@@ -61,20 +58,29 @@ class TunedRunner:
         self, model: Any, device: torch.device, prefix_cache_bytes: int, axes: int = 1
     ) -> None:
         self._axes = axes
-        self._decoder = Decoder(model, device, axes)
+        kind = LlamaDecoder if is_plain_decoder(model.config) else TransformersDecoder
+        self._decoder: Decoder = kind(model, device, axes)
         self.parameters_in_model = [self._decoder.embedding_name]  # A vision family looks at it.
         self._shares_prefixes = self._decoder.operations.reads_prefixes
         self._graphs: Graphs | None = None
-        self._may_try_graphs = isinstance(self._decoder.operations, TritonOperations)
+        is_on_gpu = isinstance(self._decoder.operations, TritonOperations)
+        self._may_try_graphs = is_on_gpu and self._decoder.suits_graphs
         self._lineages = itertools.count()
-        self._prefix_cache = PrefixCache(prefix_cache_bytes)
+        self.adapters: dict[Key, FusedAdapter] = {}
+        is_recurrent = recurrent_layers(model.config)
+        self._states = RecurrentStates(model.config, device) if is_recurrent else None
+        self._prefiller = Prefiller(self._decoder, self.adapters, self._states, prefix_cache_bytes)
         self._rows: list[_Row] = []
         self._suffixes, self._prefixes = KVCache(8, masked=not self._shares_prefixes), KVCache(4)
-        # The state after each prefix that is in `_prefixes`, in the same order.
-        self._prefix_ends: dict[_Context, Tensor] = {}
-        self._recent_prefixes: LRUCache[_Context, None] = LRUCache(_REMEMBERED_PREFIXES)
-        self.adapters: dict[Key, FusedAdapter] = {}
-        self.prefilled_tokens = 0
+        # For each prefix that is in `_prefixes`, in the same order.
+        self._prefix_ends: dict[Context, End] = {}
+        self._recent_prefixes: LRUCache[Context, None] = LRUCache(_REMEMBERED_PREFIXES)
+        self._source_of: Sequence[int] = ()
+        self._routing: Tensor | None = None
+
+    @property
+    def prefilled_tokens(self) -> int:
+        return self._prefiller.tokens
 
     @property
     def path(self) -> str:
@@ -100,45 +106,47 @@ class TunedRunner:
         self._decoder.unload()
 
     def clear(self) -> None:
-        self._prefix_cache.clear()
+        self._prefiller.clear()
+        self._routing = None
+        if self._states:
+            self._states.keep([])
         self._recent_prefixes.clear()
         self._rows, self._prefix_ends = [], {}
         self._suffixes.keep([])
         self._prefixes.keep([])
 
     def cache_bytes(self) -> int:
-        return (
-            self._suffixes.tensor.nbytes + self._prefixes.tensor.nbytes + self._prefix_cache.bytes
-        )
+        running = self._suffixes.tensor.nbytes + self._prefixes.tensor.nbytes
+        return running + self._prefiller.bytes + (self._states.bytes if self._states else 0)
 
     def to_prefill(self, job: Job) -> int:
-        reusable = job.prompt[: -1 - job.to_score]
-        return len(job.prompt) - self._prefix_cache.length_of(job.scope, reusable)
+        cached = self._prefiller.cached_length(Context(job.scope, job.prompt), 1 + job.to_score)
+        return len(job.prompt) - cached
 
     def score(self, jobs: Sequence[Job]) -> Tensor:
-        encoded: _EncodedByScope = {job.scope: {} for job in jobs}
+        encoded: EncodedByScope = {job.scope: {} for job in jobs}
         # What several have in common, such as a group's prompt, goes through the cache.
-        starts = Counter(_Context(job.scope, job.prompt[: -1 - job.to_score]) for job in jobs)
+        starts = Counter(Context(job.scope, job.prompt[: -1 - job.to_score]) for job in jobs)
         shared = [
             start
             for start, count in starts.items()
-            if count > 1 and self._prefix_cache.length_of(*start) < len(start.tokens)
+            if count > 1 and self._prefiller.cached_length(start) < len(start.tokens) - 1
         ]
-        self._compute(shared, [None] * len(shared), encoded)
-        contexts = [_Context(job.scope, job.prompt[:-1]) for job in jobs]
-        results = self._compute(contexts, [None] * len(jobs), encoded, [j.to_score for j in jobs])
-        hidden = torch.cat([states for _, states, _ in results])
+        self._prefiller.compute(shared, encoded)
+        contexts = [Context(job.scope, job.prompt[:-1]) for job in jobs]
+        results = self._prefiller.compute(contexts, encoded, wanted=[j.to_score for j in jobs])
+        hidden = torch.cat([result.end.hidden for result in results])
         targets = [token for job in jobs for token in job.prompt[-job.to_score :]]
         parts = (slice(start, start + SCORED_ROWS) for start in range(0, len(targets), SCORED_ROWS))
         return torch.cat([log_probs_of(self._decoder.logits(hidden[p]), targets[p]) for p in parts])
 
     def add(self, jobs: Sequence[Job]) -> Tensor:
-        prompts = [_Context(job.scope, job.prompt) for job in jobs]
+        prompts = [Context(job.scope, job.prompt) for job in jobs]
         encoded: dict[Hashable, dict[VisualInput, EncodedInput]] = {job.scope: {} for job in jobs}
         for job in jobs:
             encoded[job.scope] |= job.encoded
         prefix_of = {row.prompt: row.prefix for row in self._rows}
-        ends = {row.prompt: row.prompt_hidden for row in self._rows}
+        ends = {row.prompt: row.prompt_end for row in self._rows}
         after = {row.prompt: row.position for row in self._rows}
         suffixes = {
             row.prompt: self._suffixes[n][:, :, : self._own(row)]
@@ -151,11 +159,12 @@ class TunedRunner:
 
         longer = [prompt for prompt in new if prompt != prefix_of[prompt]]
         starts = [
-            self._prefixes[index_of[prefix_of[p]]] if prefix_of[p].tokens else None for p in longer
+            Start(self._prefixes[index_of[p]], self._prefix_ends[p]) if p.tokens else None
+            for p in map(prefix_of.__getitem__, longer)
         ]
-        results = self._compute(longer, starts, encoded)
-        for prompt, (suffix, end, count) in zip(longer, results, strict=True):
-            suffixes[prompt], ends[prompt], computed[prompt] = suffix, end[0], count
+        results = self._prefiller.compute(longer, encoded, starts)
+        for prompt, result in zip(longer, results, strict=True):
+            suffixes[prompt], ends[prompt], computed[prompt] = result
         for job, prompt in zip(jobs, prompts, strict=True):
             prefix = prefix_of[prompt]
             if prompt not in ends:
@@ -169,7 +178,9 @@ class TunedRunner:
             self._rows.append(_Row(prompt, prefix, ends[prompt], after[prompt], [], prompt))
         longest = max(job.full_length - len(job.prompt) for job in jobs)
         self._suffixes.extend([suffixes[prompt] for prompt in prompts], min(longest, _SPARE_LENGTH))
-        return self._decoder.logits(torch.stack([ends[prompt] for prompt in prompts]))
+        if self._states:
+            self._states.extend([state for prompt in prompts if (state := ends[prompt].state)])
+        return self._decoder.logits(torch.cat([ends[prompt].hidden for prompt in prompts]))
 
     def step(self, tokens: Sequence[int]) -> Tensor:
         suffixes, rows = self._suffixes, self._rows
@@ -186,13 +197,15 @@ class TunedRunner:
         step = Step(
             tokens=[token for _, token in sources],
             positions=[row.position + len(row.sampled) for row in distinct],
-            adapters=[self._adapter_of(row.prompt) for row in distinct],
+            adapters=[self.adapters.get(row.prompt.scope[:2]) for row in distinct],
             suffixes=suffixes,
             prefixes=self._prefixes,
             prefix_of=prefix_of,
             source_of=source_of,
+            recurrence=self._states.for_step(source_of) if self._states else None,
         )
         logits = self._logits_after(step)
+        self._source_of, self._routing = source_of, self._decoder.routing
         lineages = [next(self._lineages) for _ in sources]
         for index, (row, token) in enumerate(zip(rows, tokens, strict=True)):
             row.sampled.append(token)
@@ -201,6 +214,14 @@ class TunedRunner:
         if len(logits) == len(rows):
             return logits
         return logits.index_select(0, to_device(source_of, logits.device))
+
+    def routing(self) -> list[int] | None:
+        if not self._decoder.has_experts:
+            return None
+        hashes = [] if self._routing is None else self._routing.tolist()
+        self._routing = None
+        stepped = [hashes[source] for source in self._source_of] if hashes else []
+        return stepped + [0] * (len(self._rows) - len(stepped))
 
     def _logits_after(self, step: Step) -> Tensor:
         if self._graphs:
@@ -215,13 +236,18 @@ class TunedRunner:
         return self._decoder.step(step)
 
     def keep(self, rows: Sequence[int]) -> None:
-        index_of, ended = {prefix: index for index, prefix in enumerate(self._prefix_ends)}, []
+        index_of = {prefix: index for index, prefix in enumerate(self._prefix_ends)}
+        ended, spans = [], []
         for index in set(range(len(self._rows))) - set(rows):
             row = self._rows[index]
             pieces = [self._prefixes[index_of[row.prefix]]] if row.prefix.tokens else []
-            context = _Context(row.prompt.scope, (*row.prompt.tokens, *row.sampled))
-            ended.append((context, [*pieces, self._suffixes[index]]))
-        is_sound = self._remember_finite(ended)
+            ended.append(Context(row.prompt.scope, (*row.prompt.tokens, *row.sampled)))
+            spans.append([*pieces, self._suffixes[index]])
+            if self._states:
+                self._prefiller.remember_state(ended[-1], self._states.copy_of(index))
+        is_sound = self._prefiller.remember(ended, spans)
+        if self._states:
+            self._states.keep(rows)
         self._rows = [self._rows[index] for index in rows]
         self._suffixes.keep(rows)
         needed = {row.prefix for row in self._rows}
@@ -235,10 +261,10 @@ class TunedRunner:
     def _own(self, row: _Row) -> int:
         return len(row.prompt.tokens) - len(row.prefix.tokens)
 
-    def _prefix_for(self, prompt: _Context) -> _Context:
+    def _prefix_for(self, prompt: Context) -> Context:
         """Picks the shared prefix. For a later turn, that is the prompt its group began with."""
         if not self._shares_prefixes:
-            return _Context(prompt.scope, ())
+            return Context(prompt.scope, ())
         known = itertools.chain(self._prefix_ends, self._recent_prefixes)
         starts = (
             prefix
@@ -250,8 +276,8 @@ class TunedRunner:
         return prefix
 
     def _add_prefixes(
-        self, prefixes: Sequence[_Context], encoded: _EncodedByScope
-    ) -> dict[_Context, int]:
+        self, prefixes: Sequence[Context], encoded: EncodedByScope
+    ) -> dict[Context, int]:
         """Prefills the shared prefixes that are new, and returns the tokens computed for each."""
         waiting = [
             prefix
@@ -260,84 +286,14 @@ class TunedRunner:
         ]
         counts = {}
         while waiting:
-            wave: dict[Hashable, _Context] = {}
+            wave: dict[Hashable, Context] = {}
             for prefix in waiting:
-                cached = self._prefix_cache.length_of(prefix.scope, prefix.tokens[:-1])
-                wave.setdefault((prefix.scope, prefix.tokens[: cached + _WORTH_WAITING]), prefix)
-            results = self._compute(list(wave.values()), [None] * len(wave), encoded)
+                cached = self._prefiller.cached_length(prefix)
+                start = Context(prefix.scope, prefix.tokens[: cached + _WORTH_WAITING])
+                wave.setdefault(prefix if self._states else start, prefix)
+            results = self._prefiller.compute(list(wave.values()), encoded)
             self._prefixes.extend([span for span, _, _ in results])
             for prefix, (_, end, counts[prefix]) in zip(wave.values(), results, strict=True):
-                self._prefix_ends[prefix] = end[0]
+                self._prefix_ends[prefix] = end
             waiting = [prefix for prefix in waiting if prefix not in counts]
         return counts
-
-    def _compute(
-        self,
-        contexts: Sequence[_Context],
-        starts: Sequence[Tensor | None],
-        encoded: _EncodedByScope,
-        wanted: Sequence[int] = (),
-    ) -> list[tuple[Tensor, Tensor, int]]:
-        """Prefills the contexts in one pass. Returns for each its keys and values after the given
-        start, its last hidden states (one, or as many as `wanted` says), and how many tokens were
-        not cached."""
-        if not contexts:
-            return []
-        prefills, uncached, wanted = [], [], wanted or [1] * len(contexts)
-        for context, start, last in zip(contexts, starts, wanted, strict=True):
-            prefix = self._decoder.empty_span(0) if start is None else start
-            known = given = prefix.shape[2]
-            suffix = self._decoder.empty_span(len(context.tokens) - given)
-            if blocks := self._prefix_cache.find(context.scope, context.tokens[:-last])[
-                given // BLOCK :
-            ]:
-                found = torch.cat(blocks, 2)[:, :, given % BLOCK :]
-                suffix[:, :, : found.shape[2]] = found
-                known += found.shape[2]
-            uncached.append(range(known, len(context.tokens)))
-            prefills.append(Prefill(prefix, suffix, len(uncached[-1])))
-        lengths = list(map(len, uncached))
-        self.prefilled_tokens += sum(lengths)
-        table, embedded, places, adapters = self._decoder.embedding, [], [], []
-        for context, new in zip(contexts, uncached, strict=True):
-            scope, tokens = context
-            adapters += [self._adapter_of(context)] * len(new)
-            embedded.append(
-                embed(table.__getitem__, tokens[new.start :], encoded[scope], table.device)
-            )
-            places.append(positions(tokens, encoded[scope], self._axes)[:, new.start :])
-        ends = zip(itertools.accumulate(lengths), wanted, strict=True)
-        hidden = self._decoder.hidden(
-            torch.cat(embedded),
-            torch.cat(places, 1).to(table.device),
-            self._decoder.operations.for_prefill(prefills),
-            self._decoder.places_of(adapters),
-        )[[index for end, last in ends for index in range(end - last, end)]]
-        self._remember_finite(
-            [(context, [*prefill[:2]]) for context, prefill in zip(contexts, prefills, strict=True)]
-        )
-        states = zip(prefills, hidden.split(list(wanted)), strict=True)
-        return [(suffix, own, new) for (_, suffix, new), own in states]
-
-    def _remember_finite(self, contexts: Sequence[tuple[_Context, Sequence[Tensor]]]) -> bool:
-        """Caches the contexts whose last values are finite, and returns whether all were."""
-        lasts = [torch.cat([piece[-1, :, -1:] for piece in pieces], 1) for _, pieces in contexts]
-        are_finite = (
-            torch.stack([last.isfinite().all() for last in lasts]).tolist() if lasts else []
-        )
-        for context, pieces in itertools.compress(contexts, are_finite):
-            self._remember(context, pieces)
-        return all(are_finite)
-
-    def _remember(self, context: _Context, pieces: Sequence[Tensor]) -> None:
-        def block_at(position: int) -> Tensor:
-            parts = []
-            for piece in pieces:
-                parts.append(piece[:, :, max(position, 0) : max(position + BLOCK, 0)])
-                position -= piece.shape[2]
-            return torch.cat(parts, 2)
-
-        self._prefix_cache.store(context.scope, context.tokens, block_at)
-
-    def _adapter_of(self, context: _Context) -> FusedAdapter | None:
-        return self.adapters.get(context.scope[:2])

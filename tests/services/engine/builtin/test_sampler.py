@@ -30,6 +30,7 @@ def test_tokens_follow_the_distribution_that_their_logprobs_state(
     logits[:, list(CHANCES)] = torch.tensor(list(CHANCES.values())).log()
     rows = [
         SimpleNamespace(
+            mask=None,
             temperature=temperature,
             top_p=top_p,
             top_k=top_k,

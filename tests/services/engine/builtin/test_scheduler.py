@@ -10,7 +10,7 @@ from groupmesh.v1 import types_pb2 as pb
 from groupmesh_services.engine.builtin.tuned import TunedRunner
 from tests.support.builders import random_groups
 from tests.support.gradients import make_learner
-from tests.support.models import ARCHITECTURES, TUNED, plain_log_probs, plain_model
+from tests.support.models import ARCHITECTURES, FUSED, TUNED, plain_log_probs, plain_model
 from tests.support.schedulers import Driver, gap
 
 
@@ -33,9 +33,10 @@ def test_rows_that_join_and_leave_get_plain_transformers_logprobs(tiny, architec
         assert list(result.logprobs) == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-def test_bfloat16_is_close_to_plain_float32(tiny):
-    result = Driver(tiny("qwen3"), torch.bfloat16).sample([5, 6, 7], 30)
-    expected = plain_log_probs(plain_model(tiny("qwen3")), [5, 6, 7], result.token_ids)
+@pytest.mark.parametrize("kind", ["qwen3", "gemma3_text", "gpt_oss", "qwen3_5_text"])
+def test_bfloat16_is_close_to_plain_float32(tiny, kind):
+    result = Driver(tiny(kind), torch.bfloat16).sample([5, 6, 7], 30)
+    expected = plain_log_probs(plain_model(tiny(kind)), [5, 6, 7], result.token_ids)
     assert list(result.logprobs) == pytest.approx(expected.tolist(), abs=0.05)
 
 
@@ -88,7 +89,7 @@ def test_the_trainers_ratio_is_one_under_any_sampling(tiny, temperature, top_p):
 
 
 @pytest.mark.parametrize("lora", [{}, None], ids=["lora", "all weights"])
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "mixtral"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "gpt_oss", "qwen3_5_moe_text"])
 def test_each_published_version_is_what_samples(tiny, tmp_path, architecture, lora):
     learner = make_learner(tiny(architecture), trainer__lora=lora, trainer__learning_rate=0.01)
     driver = Driver(tiny(architecture))
@@ -119,16 +120,16 @@ def test_weights_that_cannot_load_are_refused_and_never_ignored(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("compiler", ["cc", "false"], ids=["compiled", "in torch"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "kind"), [*enumerate(["qwen2", "gpt_oss", "qwen3_5_text"])])
 def test_later_turns_of_several_adapters_at_once_get_their_own_logprobs(
-    tiny, tmp_path, seed, compiler, monkeypatch
+    tiny, tmp_path, seed, kind, compiler, monkeypatch
 ):
     monkeypatch.setenv("CC", compiler)
-    chance, driver = random.Random(seed), Driver(tiny("qwen2"), max_requests=7)
+    chance, driver = random.Random(seed), Driver(tiny(kind), max_requests=7)
     assert driver.scheduler.runner._shares_prefixes == (compiler == "cc")
     learners = [
-        make_learner(tiny("qwen2"), seed=n, trainer__lora=lora)
-        for n, lora in enumerate([{}, {"rank": 2, "targets": ["v_proj", "up_proj"]}])
+        make_learner(tiny(kind), seed=n, trainer__lora=lora)
+        for n, lora in enumerate([{}, {"rank": 2, "targets": ["v_proj", "o_proj"]}])
     ]
     policies = [
         one.publish(tmp_path / str(n), pb.PolicyVersion(run=str(n)))
@@ -151,11 +152,12 @@ def test_later_turns_of_several_adapters_at_once_get_their_own_logprobs(
             context += [*result.token_ids, *range(3, chance.randint(3, 25))]
 
 
-def test_a_later_turn_computes_only_what_is_new_and_only_for_its_own_team(tiny):
-    driver, context = Driver(tiny()), list(range(3, 71))
+@pytest.mark.parametrize(("kind", "cached"), [("llama", 93), ("qwen3_5_text", 96)])
+def test_a_later_turn_computes_only_what_is_new_and_only_for_its_own_team(tiny, kind, cached):
+    driver, context = Driver(tiny(kind)), list(range(3, 71))
     first = driver.sample(context, 30, team="a")
     context += [*first.token_ids, 5, 6]
-    assert first.cached_tokens == 0 and driver.sample(context, 1, team="a").cached_tokens == 93
+    assert first.cached_tokens == 0 and driver.sample(context, 1, team="a").cached_tokens == cached
     assert driver.sample(context, 1, team="b").cached_tokens == 0
 
 
@@ -249,7 +251,7 @@ def test_weights_that_have_diverged_fail_only_their_own_requests(
     assert results[1][0].token_ids == expected.token_ids and results[2][0].finish_reason
 
 
-@pytest.mark.parametrize("architecture", TUNED)
+@pytest.mark.parametrize("architecture", FUSED)
 def test_a_checkpoint_of_16_bits_is_computed_in_32_beside_its_adapters(
     tiny, tmp_path, architecture
 ):
@@ -271,12 +273,14 @@ def test_a_checkpoint_of_16_bits_is_computed_in_32_beside_its_adapters(
             assert gap(whole, [5, 6], results[0][0]) < 1e-4
 
 
-@pytest.mark.parametrize("compiler", ["cc", "false"])
+@pytest.mark.parametrize(
+    ("architecture", "compiler"), [("llama", "cc"), ("llama", "false"), ("qwen3_5_text", "cc")]
+)
 def test_samples_that_have_not_parted_are_computed_once_and_draw_as_they_would_alone(
-    tiny, compiler, monkeypatch
+    tiny, architecture, compiler, monkeypatch
 ):
     monkeypatch.setenv("CC", compiler)
-    driver, computed = Driver(tiny()), []
+    driver, computed = Driver(tiny(architecture)), []
     decoder = driver.scheduler.runner._decoder
     logits, decoder.logits = decoder.logits, lambda x: computed.append(len(x)) or logits(x)
     asked = [([5, 6 + seed % 2], 6 + seed, seed, 0.05) for seed in range(12)]

@@ -11,7 +11,7 @@ UV := $(BIN)/uv --quiet
 
 .PHONY: demo test lint proto check-proto promises docs bench bench-learning bench-skills \
   check-runs check-pretend-gpu check-memory check-docs check-journeys check-methods \
-  check-vllm check-environments check-plan-execute chaos check-clients check-deploy check-doctor check-ui \
+  check-vllm check-environments check-models check-plan-execute chaos check-clients check-deploy check-doctor check-ui \
   bench-gpu check-gpu gpu-wheels rehearse-gpu test-oldest
 
 demo: .venv/.base
@@ -44,7 +44,7 @@ docs: .venv/.base
 	$(BIN)/python scripts/config_reference.py > docs/config.md
 
 BENCHMARKS := advantages dataset_loading rewards agents capture long_run tracing \
-  routing gateway coordinator constrained
+  routing gateway coordinator constrained families
 
 # A missed target does not keep the rest from running.
 bench: .venv/.bench .venv-vllm/.installed
@@ -101,6 +101,9 @@ check-vllm: .venv/.dev .venv-vllm/.installed
 check-environments: .venv/.dev .venv-openenv/.package .venv-verifiers/.package
 	$(BIN)/pytest --verbose -m long tests/environments tests/services/reward/test_gym.py \
 	  tests/shared_mesh/test_environments.py
+
+check-models: .venv/.dev .venv-vllm/.installed
+	GROUPMESH_TEST_VLLM=$(CURDIR)/.venv-vllm/bin/vllm $(BIN)/pytest --verbose -m long tests/families
 
 check-plan-execute: .venv/.dev
 	$(BIN)/pytest --verbose tests/services/agent_loop/plan_execute

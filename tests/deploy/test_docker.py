@@ -49,7 +49,7 @@ def test_the_vllm_extra_resolves_with_the_gpu_images_pins(python, tmp_path, reco
         "--python-platform=x86_64-manylinux_2_36",
     ).stdout
     chosen = re.findall(r"^(?:torch|transformers|vllm)==.*", resolved, re.MULTILINE)
-    assert chosen[-1].startswith("vllm==0.32.")
+    assert chosen[-1].startswith("vllm==0.36.")
     record_property("figures", ", ".join(chosen))
 
 

@@ -129,8 +129,8 @@ def test_each_architecture_samples_without_the_fast_paths(
 
 @pytest.mark.usefixtures("without_triton")
 def test_a_tensor_that_is_left_on_the_host_fails_the_batch(model, gpu, monkeypatch):
-    mask = operations.KVCache.mask
-    monkeypatch.setattr(operations.KVCache, "mask", lambda *a, **k: mask(*a, **k).cpu())
+    mask = operations.KVCache.step_mask
+    monkeypatch.setattr(operations.KVCache, "step_mask", lambda *a, **k: mask(*a, **k).cpu())
     assert "at least two devices" in str(Driver(model, device=gpu).sample([5], 2))
 
 

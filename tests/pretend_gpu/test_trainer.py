@@ -11,7 +11,7 @@ from groupmesh_trainer.distributed.ranks import Ranks
 from groupmesh_trainer.model import attention, packing
 from tests.support.builders import random_groups
 from tests.support.gradients import CASES, gradient_of, make_learner, run_case, samples_of
-from tests.support.models import ARCHITECTURES, TUNED
+from tests.support.models import ARCHITECTURES
 from tests.support.pretend_cuda import allocated_bytes
 
 pytestmark = pytest.mark.pretend_gpu
@@ -41,7 +41,7 @@ def test_each_loss_has_the_gradient_that_it_has_on_a_cpu(tiny, gpu, case):
 
 
 @BOTH
-@pytest.mark.parametrize("architecture", TUNED[1:3])
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "gemma3_text"])
 def test_flash_attention_gives_the_same_gradient(tiny, gpu, architecture, lora, monkeypatch):
     calls, attend = [], attention.VarlenAttention.attend
     monkeypatch.setattr(
@@ -49,7 +49,7 @@ def test_flash_attention_gives_the_same_gradient(tiny, gpu, architecture, lora, 
     )
     options = {"trainer__lora": lora, "dtype": "bfloat16"}
     assert_as_on_a_cpu(tiny(architecture), gpu, tolerance=0.05, **options)
-    assert len(calls) == 3  # The check at the start, and two layers.
+    assert len(calls) == 3 + (architecture == "gemma3_text")  # Two layers, after the checks.
 
 
 def test_a_tensor_that_is_left_on_the_host_fails_the_update(tiny, gpu, monkeypatch):

@@ -23,8 +23,8 @@ from groupmesh.config import Config, algorithm, rewards, tools
 from groupmesh.plugins.verl_modules import MODULES as VERL_MODULES
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.episodes import EpisodeWriter, step_file
-from tests.support import commands
 from groupmesh_services.server.apis import ROUTES
+from tests.support import commands
 from tests.support.builders import ROOT, random_groups
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")

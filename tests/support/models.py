@@ -2,7 +2,12 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 BOS, EOS, TURN_END = 0, 1, 2
 TEMPLATE = (
@@ -47,6 +52,13 @@ ARCHITECTURES = {
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
 FUSED = ("llama", "qwen2", "qwen3", "mistral")
+# The larger Gemma 3 and every Qwen3.5 are published with a vision encoder.
+_TOWER = {"hidden_size": 16, "intermediate_size": 16}
+WITH_A_TOWER = {
+    "gemma3": {**_TOWER, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 224},
+    "qwen3_5": {**_TOWER, "depth": 1, "num_heads": 1},
+    "qwen3_5_moe": {**_TOWER, "depth": 1, "num_heads": 1},
+}
 TUNED = tuple(name for name in ARCHITECTURES if name not in ("gpt2", "gemma2", "mamba"))
 
 
@@ -70,10 +82,12 @@ def make_tokenizer(template=TEMPLATE):
 def make_model(folder, architecture="llama", template=TEMPLATE, **changes):
     torch.manual_seed(0)
     ids = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": EOS}
-    config = AutoConfig.for_model(
-        architecture, vocab_size=VOCABULARY, **ids, **ARCHITECTURES[architecture] | changes
-    )
-    model = AutoModelForCausalLM.from_config(config)
+    tower = WITH_A_TOWER.get(architecture)
+    sizes = ARCHITECTURES[f"{architecture}_text" if tower else architecture]
+    text = {"vocab_size": VOCABULARY, **ids, **sizes, **changes}
+    parts = {"text_config": text, "vision_config": tower} if tower else text
+    loader = AutoModelForImageTextToText if tower else AutoModelForCausalLM
+    model = loader.from_config(AutoConfig.for_model(architecture, **parts))
     # Fresh biases are 0 and fresh norms 1, which would hide a path that ignored them.
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)

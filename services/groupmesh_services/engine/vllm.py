@@ -11,12 +11,16 @@ from typing import Any
 
 import aiohttp
 import grpc
+import safetensors
+from packaging.version import Version
 
 from groupmesh.config import Config
 from groupmesh.engines import Engine, WeightsLost
 from groupmesh.errors import GroupmeshError, UserError, describe
 from groupmesh.formats.policies import weights_file
 from groupmesh.formats.storage import sha256
+from groupmesh.models.names import name_in_files
+from groupmesh.process.entry import warn_user
 from groupmesh.protocol.sampling import FEATURES, IMPOSSIBLE
 from groupmesh.protocol.seeds import derive_seed
 from groupmesh.v1.engines_pb2 import EngineStatus
@@ -29,8 +33,8 @@ from groupmesh_services.engine.vllm_process import VllmProcess, spares_the_head
 from groupmesh_services.server.statuses import Refusal
 
 log = logging.getLogger(__name__)
-# Pausing, for one, differs between releases.
-SUPPORTED = "0.32"
+# The first has been run. The routes and flags of the last have been compared with it.
+_OLDEST, _NEWEST = "0.32", "0.36"
 _GAUGE = re.compile(r"^vllm:(num_requests_waiting|kv_cache_usage_perc)\{.*\} (\S+)$", re.MULTILINE)
 _REASONS = {"stop": FINISH_REASON_STOP, "length": FINISH_REASON_LENGTH}
 _CODES = {400: grpc.StatusCode.INVALID_ARGUMENT, 503: grpc.StatusCode.UNAVAILABLE}
@@ -71,8 +75,10 @@ class VllmEngine(Engine):
                     raise UserError(f"engine.urls: {refusal}") from None
                 self._process.check()
                 await asyncio.sleep(0.25)
-        if not version.startswith(f"{SUPPORTED}."):
-            raise UserError(f"engine: this is vLLM {version}, and groupmesh supports {SUPPORTED}.x")
+        if not Version(_OLDEST).release <= Version(version).release[:2] <= Version(_NEWEST).release:
+            warn_user(
+                f"this is vLLM {version}, and groupmesh is written for {_OLDEST} to {_NEWEST}"
+            )
         try:
             await self._check_server()
         except Refusal as refusal:
@@ -104,6 +110,8 @@ class VllmEngine(Engine):
             and await asyncio.to_thread(sha256, weights_file(folder, policy.kind)) != policy.digest
         ):
             raise GroupmeshError(f"{folder} does not match its digest")
+        if policy.uri:
+            await asyncio.to_thread(self._check_names, weights_file(folder, policy.kind))
         if is_adapter(policy):
             await self.unload(policy)
             await self._call(
@@ -221,6 +229,15 @@ class VllmEngine(Engine):
                 "structured_outputs": {"grammar": request.grammar} if request.grammar else None,
             },
         }
+
+    def _check_names(self, weights: Path) -> None:
+        with safetensors.safe_open(weights, "numpy") as file:
+            names = file.keys()
+        if wrong := next((n for n in names if name_in_files(n, self.model) != n), None):
+            raise GroupmeshError(
+                f"vLLM would ignore {wrong} in {weights}. `groupmesh export` renames it, and "
+                "engine.kind: builtin reads it as it is"
+            )
 
     def _check_version(self, reported: str | None) -> None:
         """Raises WeightsLost if vLLM has other weights, as it does after an unnoticed restart."""

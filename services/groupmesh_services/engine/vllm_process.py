@@ -119,6 +119,8 @@ def serve_arguments(
         arguments += ['--limit-mm-per-prompt={"video": 0}']
         if lora and config.vision.train_tower:
             arguments += ["--enable-tower-connector-lora"]
+    elif "vision_config" in model_json(model):
+        arguments += ["--language-model-only"]
     if not on_gpu:
         return [*arguments, "--enforce-eager", "--block-size=32", *settings.arguments]
     share = engine_share(config, len(gpu_ids()))

@@ -35,6 +35,11 @@ class _Conversation:
     reasoned: dict[int, Reply] = field(default_factory=dict)
     closed: bool = False
 
+    @property
+    def last_called(self) -> str:
+        calls = self.messages[-1].get("tool_calls")
+        return calls[-1]["function"]["name"] if calls else ""
+
     def leads_to(self, question: Question) -> bool:
         if self.thread.is_broken or len(question.messages) <= len(self.messages):
             return False
@@ -131,7 +136,8 @@ class Conversations:
         if found.thread.busy:
             history = list(found.messages), dict(found.reasoned), found.closed
             found = _Conversation(self._record.fork(found.thread), found.tools, *history)
-        context = chat.context_after(self._dialect.spell_out(shown)[0], closed=found.closed)
+        shown = self._dialect.spell_out(shown)[0]
+        context = chat.context_after(shown, closed=found.closed, called=found.last_called)
         return found, added, context
 
     def _thinking(self, question: Question, context: Context) -> Thinking:

@@ -72,7 +72,7 @@ class Demonstrations:
         content: str = whole[-1]["content"]
         rendered = self._chat.render(whole, tools, reply=False)
         follows = not self._chat.raw and rendered.startswith(asked)
-        if follows and content.strip() in rendered[len(asked) :]:
+        if follows and (self._chat.has_channels or content.strip() in rendered[len(asked) :]):
             return rendered[len(asked) :]
         if whole[-1].get("tool_calls"):
             raise UserError(

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import regex
 
+from groupmesh.models.channels import ChannelStream
 from groupmesh.models.chat import ChatFormat
-from groupmesh.models.reasoning import CLOSE, OPEN, ChannelStream, Thinking
+from groupmesh.models.reasoning import CLOSE, OPEN, Thinking
 
 _TAGS = (OPEN, CLOSE, "<tool_call>")
 

@@ -96,6 +96,8 @@ class TrainerSettings(Section):
     """The gradient is clipped to this norm. `null` never clips."""
     lora: Lora | None = Lora()
     """`null` trains all weights."""
+    quantization: Literal["nf4"] | None = None
+    """Keep the trainer's frozen linear layers in [4 bits](models.md#a-quantized-base)."""
     mini_batch_prompts: Count | None = None
     """Groups in each optimizer step. Unset: the whole batch."""
     shuffle: bool = False
@@ -128,6 +130,8 @@ class TrainerSettings(Section):
             raise KeyProblem("micro_batch_size", "cannot be set together with micro_batch_tokens")
         if self.shuffle and not self.mini_batch_prompts:
             raise KeyProblem("shuffle", "would be ignored, because mini_batch_prompts is not set")
+        if self.quantization and (self.shard or not self.lora):
+            raise KeyProblem("quantization", "needs lora, and cannot be set together with shard")
         if self.min_nodes > self.max_nodes:
             raise KeyProblem("max_nodes", "must be at least min_nodes")
         if self.learning_rate is None:

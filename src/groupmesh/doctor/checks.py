@@ -18,7 +18,7 @@ _FEWEST_GROUPS = 8
 # A step that moves a typical weight this far has wiped out what it held.
 _DIVERGED = 1.0
 # Rounding in bfloat16 gives about 0.04.
-_GAP = {"float32": 0.01, "other": 0.1}
+_GAP = {"quantized": 0.5, "float32": 0.01, "other": 0.1}
 
 
 @dataclass(frozen=True)
@@ -288,8 +288,14 @@ def agreement(steps: Steps, config: Config) -> Finding:
         f"logprobs differed by {first:.2g} in the first step and {lately:.2g} lately. Samples were "
         f"up to {stale:.0f} steps old"
     )
+    if mismatch := _values(steps, "routing_mismatch"):
+        figures += f". Routers chose other experts in {fmean(mismatch[-3:]):.1%} of their decisions"
     limit = _GAP["float32" if config.dtype == "float32" else "other"]
-    if first > limit:
+    if config.trainer.quantization:
+        if first > (limit := _GAP["quantized"]):
+            problem = "In 4 bits, the trainer's model is far from the one that samples"
+            return Finding(figures, problem, "Unset trainer.quantization")
+    elif first > limit:
         advice = (
             "Check that the engine applies rollout.temperature and top_p to its logprobs, and has "
             "the same dtype"

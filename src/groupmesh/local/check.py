@@ -14,7 +14,7 @@ from groupmesh.data.rows import Row, to_prompt
 from groupmesh.data.snapshot import read_snapshot
 from groupmesh.errors import UserError
 from groupmesh.local.mesh import scratch_folder
-from groupmesh.local.preflight import check_trainable, pin_model
+from groupmesh.local.preflight import check_quantization, check_trainable, pin_model
 from groupmesh.memory.estimate import Prompts
 from groupmesh.memory.machine import Machine, this_host, this_machine
 from groupmesh.memory.plan import Planner
@@ -55,6 +55,7 @@ def check(config: Config, gpus: int | None, gpu_gb: float | None) -> dict[str, A
         "dtype": machine.dtype(config.dtype),
         "engine": kind,
         "fast_path": planner.shape.is_tuned and kind in ("builtin", "vllm"),
+        "expert_parameters": planner.shape.experts,
         "share_gpu": shares_gpu(settled, machine.gpus),
         "memory_gb": round(estimate.peak / 1e9, 2),
         "trainer_gb": round(estimate.trainer / 1e9, 2),
@@ -102,6 +103,7 @@ def _planner(
             f"trainer.processes: each of the {config.trainer.processes} needs a GPU of its own, "
             f"and there are {machine.gpus}"
         )
+    check_quantization(config, folder, engine_kind(config.engine, machine.gpus))
     limit = config.rollout.prompt_length
     prompts = Prompts(limit, limit)
     # What tools, agents and images add to a prompt is known only once they have loaded.
@@ -160,6 +162,9 @@ def _summary(planner: Planner, config: Config) -> str:
     sampler = sampler if config.needs_engine else "none, since nothing is sampled"
     device = f"{machine.gpus} x {machine.name}" if machine.gpus else machine.name
     path = "the tuned (fast) path" if planner.shape.is_tuned else "transformers' own (slow) path"
+    if planner.shape.experts and config.trainer.lora:
+        share = planner.shape.experts / planner.shape.parameters
+        path += f". LoRA leaves the experts as they are, which are {share:.0%} of the weights"
     return (
         f"Device: {device} ({machine.device}), in {machine.dtype(config.dtype)}. "
         f"Engine: {sampler}. Path: {path}. Memory: about "

@@ -45,6 +45,19 @@ def check_trainable(config: Config) -> None:
         )
 
 
+def check_quantization(config: Config, folder: Path, engine: str) -> None:
+    stored, trainer = stored_quantization(folder), config.trainer
+    if stored and trainer.quantization:
+        raise UserError(f"trainer.quantization: the checkpoint is already quantized, with {stored}")
+    if stored and not trainer.lora and engine == "vllm":
+        raise UserError(
+            f"trainer.lora: vLLM keeps this model in {stored}, and so cannot load all its weights "
+            "anew. Train an adapter, or set engine.kind to builtin"
+        )
+    if trainer.quantization and not find_spec("bitsandbytes"):
+        raise UserError("trainer.quantization: it needs `pip install bitsandbytes`")
+
+
 def pin_model(config: Config) -> Path:
     """Fetches all but the weights, and puts the hub's commit in the config."""
     folder = locate_model(config.model, config.model_revision, weights=False)

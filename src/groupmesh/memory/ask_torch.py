@@ -35,11 +35,13 @@ def _card() -> dict[str, Any]:
     return {"name": card.name, "capacity": card.total_memory, "has_bfloat16": has_bfloat16}
 
 
-def _sizes(folder: str, inputs: str) -> tuple[int, Counter[str]]:
-    """Counts the parameters, and the inputs plus outputs of all linear layers of each kind."""
+def _sizes(folder: str, inputs: str) -> tuple[int, int, Counter[str]]:
+    """Counts all parameters, the experts', and each kind of linear layer's inputs plus outputs."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
     from transformers.pytorch_utils import Conv1D
+
+    from groupmesh.models.experts import expert_modules
 
     loader = AutoModelForCausalLM if inputs == "text" else AutoModelForImageTextToText
     try:
@@ -52,7 +54,8 @@ def _sizes(folder: str, inputs: str) -> tuple[int, Counter[str]]:
     for name, layer in model.get_decoder().named_modules():
         if type(layer) in (torch.nn.Linear, Conv1D) and layer is not model.get_output_embeddings():
             widths[name.rpartition(".")[2]] += sum(layer.weight.shape)
-    return sum(parameter.numel() for parameter in model.parameters()), widths
+    experts = sum(p.numel() for part in expert_modules(model).values() for p in part.parameters())
+    return sum(parameter.numel() for parameter in model.parameters()), experts, widths
 
 
 def _answer(question: str, *arguments: str) -> dict[str, Any]:

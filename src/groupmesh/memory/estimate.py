@@ -31,6 +31,10 @@ _SERVICES, _SCORER, _TORCH = 0.62e9, 0.06e9, 0.48e9
 _FUSED_SHARE = 0.55
 # vLLM's activations, graphs and context, or on a CPU its processes and cache.
 _VLLM_EXTRA = 3e9
+# A weight's bytes in NF4, with its share of the scales.
+_NF4_BYTES = 0.516
+# What transformers' chunked delta rule keeps for the gradient, in float32, per value.
+_KEPT_BY_DELTA_RULE = 30
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ class Estimate:
         self._ranks = config.trainer.processes * config.trainer.max_nodes
         lora = config.trainer.lora
         self._adapter = shape.adapter_parameters(lora) if lora else 0
+        is_whole = not (config.trainer.shard or config.trainer.quantization)
+        self._is_fused = bool(shape.is_fused and lora and is_whole)
         self._kind = engine_kind(config.engine, machine.gpus)
         self._models = 2 if config.algorithm.critic else 1
         self._engines = 0 if config.engine.urls else config.engine.replicas * config.needs_engine
@@ -99,9 +105,10 @@ class Estimate:
             rank += max(copy - self._pass(), 0)
         if trainer.shard:
             rank += shape.parameters * (self._item if trainer.lora else 4)  # It is read whole.
-        elif trainer.lora and shape.is_tuned and is_mapped:
+        elif self._is_fused and is_mapped:
             rank += self._models * _FUSED_SHARE * weights
-        sharers = engines + self._ranks * self._models * bool(trainer.lora) if is_mapped else 0
+        ranks_share = bool(trainer.lora) and not trainer.quantization
+        sharers = engines + self._ranks * self._models * ranks_share if is_mapped else 0
         services = _SERVICES + config.scoring.workers * _SCORER
         total = services + engines * (engine + _TORCH) + self._ranks * (rank + _TORCH)
         return total - max(sharers - 1, 0) * weights + self._teacher
@@ -124,6 +131,8 @@ class Estimate:
         weights = shape.parameters * item
         if trainer.lora:
             state: float = weights + 16 * self._adapter
+            if trainer.quantization:
+                state -= (shape.parameters - shape.embeddings - shape.experts) * (item - _NF4_BYTES)
         else:
             state = (
                 16 * shape.parameters
@@ -172,14 +181,15 @@ class Estimate:
             length = self._prompts.mean + self._config.rollout.response_length
             attention += shape.heads * length * (length <= MOST_KEPT_KEYS)
         head_norms = (queries + 2 * keys) * shape.norms_heads
-        if shape.is_tuned and trainer.lora and not trainer.shard:  # The fused decoder.
+        if self._is_fused and trainer.lora:
             ranks = 7 * trainer.lora.rank
             return item * (4 * hidden + 3 * shape.mlp + attention + head_norms + ranks)
         # transformers' norms keep their input in float32, and autocast a copy for each projection.
         residual = self._residual_bytes()
         norms = (2 * hidden + head_norms) * (4 if trainer.lora else 4 + residual)
         inputs = hidden * (5 if residual > item else 2)
-        return norms + item * (inputs + 4 * shape.mlp + attention)
+        recurrent = 4 * _KEPT_BY_DELTA_RULE * shape.recurrent_values
+        return norms + recurrent + item * (inputs + 4 * shape.mlp + attention)
 
     def _logits(self, tokens: float, sampled: float) -> float:
         shape, item, config = self._shape, self._item, self._config
@@ -207,12 +217,14 @@ class Estimate:
             return share if least <= share else max(least, self._machine.capacity)
         opened = rollout.prompts_per_step * (rollout.max_staleness + 1) * rollout.group_size
         episodes = math.ceil(opened / settings.replicas)
-        rows = min(episodes, settings.max_requests, (settings.cache_mb << 20) // (length * token))
+        row = length * token + 2 * shape.recurrent_bytes
+        rows = min(episodes, settings.max_requests, (settings.cache_mb << 20) // row)
         rows, each = max(rows, 1), response + prompt / (rollout.group_size if shape.is_tuned else 1)
         cache = rows * each * token
         if shape.is_tuned:  # As it grows, the old tensor is copied into a new one.
             cache *= max(2 - 256 / response, 1)
-            cache += min(episodes * each * token, settings.prefix_cache_mb << 20)
+            kept = episodes * (each * token + shape.recurrent_bytes)
+            cache += 2 * rows * shape.recurrent_bytes + min(kept, settings.prefix_cache_mb << 20)
         prefill = max(min(rows * prompt / rollout.group_size, PREFILL_TOKENS), length - response)
         work = max(prefill * item * 3 * shape.mlp, rows * shape.vocabulary * (2 * item + 12))
         # Fused, an adapter has about 1.5 times its parameters. The graphs hold a copy.

@@ -105,3 +105,5 @@ class Planner:
             yield ["dtype=float16" if is_older_gpu else "dtype=bfloat16"]
         if not trainer.lora:
             yield ["trainer.lora={}"]
+        elif machine.gpus and not trainer.quantization:
+            yield ["trainer.quantization=nf4"]

@@ -9,7 +9,8 @@ from groupmesh.config.schema import Lora
 from groupmesh.errors import UserError, describe
 from groupmesh.formats.model_json import model_json
 from groupmesh.memory.ask_torch import ask
-from groupmesh.models.architecture import attention_heads, cached_values, is_plain_decoder
+from groupmesh.models import architecture
+from groupmesh.models.architecture import attention_heads, cached_values
 from groupmesh.vision.catalogue import family_of
 
 # Names for the width of the feed-forward layers that one token passes, and how many it passes.
@@ -21,7 +22,13 @@ class ModelShape:
     parameters: int
     #: For each kind of linear layer, the sum of the inputs and outputs of all such layers.
     linear_widths: Mapping[str, int]
+    #: Of the parameters, those in a mixture's experts.
+    experts: int
     is_tuned: bool
+    is_fused: bool
+    #: For linear attention: a sequence's state, and a token's values in the mean layer.
+    recurrent_bytes: int
+    recurrent_values: float
     layers: int
     hidden: int
     mlp: int
@@ -53,18 +60,30 @@ def shape_of(folder: Path, family: str | None = None) -> ModelShape:
         reason = describe(error).splitlines()[0]
         raise UserError(f"model: {folder} does not load as a causal model: {reason}") from None
     embeddings = vocabulary * hidden * (1 if getattr(config, "tie_word_embeddings", 0) else 2)
-    multimodal, is_tuned = family_of(folder, family) is not None, is_plain_decoder(whole)
-    if is_tuned and config is whole:  # Asking torch would add seconds to every start.
+    multimodal, is_fused = (
+        family_of(folder, family) is not None,
+        architecture.is_plain_decoder(whole),
+    )
+    state, recurrent_values = architecture.recurrent_bytes(whole), 0.0
+    if state:
+        share = len(architecture.recurrent_layers(config)) / config.num_hidden_layers
+        recurrent_values = share * config.linear_num_value_heads * config.linear_value_head_dim
+    if is_fused and config is whole:  # Asking torch would add seconds to every start.
         in_layers, widths = _llama_sizes(config)
-        parameters = embeddings + in_layers
+        parameters, experts = embeddings + in_layers, 0
     else:
-        parameters, widths = ask("sizes", str(folder), "images" if multimodal else "text")
+        parameters, experts, widths = ask("sizes", str(folder), "images" if multimodal else "text")
     mlp = next(filter(None, (getattr(config, name, None) for name in _MLP_WIDTHS)), 4 * hidden)
     stored = model_json(folder)
+    stored_dtype = stored.get("dtype") or stored.get("torch_dtype") or "float32"
     return ModelShape(
         parameters=parameters,
         linear_widths=widths,
-        is_tuned=is_tuned,
+        experts=experts,
+        is_tuned=architecture.is_tuned(whole),
+        is_fused=is_fused,
+        recurrent_bytes=state,
+        recurrent_values=recurrent_values,
         layers=config.num_hidden_layers,
         hidden=hidden,
         mlp=(max(mlp) if isinstance(mlp, list) else mlp)
@@ -76,7 +95,7 @@ def shape_of(folder: Path, family: str | None = None) -> ModelShape:
         cached_values=values,
         vocabulary=vocabulary,
         embeddings=embeddings,
-        stored_dtype=stored.get("dtype") or stored.get("torch_dtype") or "float32",
+        stored_dtype="quantized" if stored.get("quantization_config") else stored_dtype,
     )
 
 

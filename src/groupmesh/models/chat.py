@@ -11,8 +11,9 @@ from groupmesh.config import Config
 from groupmesh.errors import UserError, describe
 from groupmesh.formats.model_json import model_json
 from groupmesh.media.marks import marks_of
+from groupmesh.models import channels
 from groupmesh.models.grammars import Grammars
-from groupmesh.models.reasoning import CHANNEL, CLOSE, FINAL_CHANNEL, OPEN, from_channels
+from groupmesh.models.reasoning import CLOSE, OPEN
 from groupmesh.protocol.messages import Messages
 from groupmesh.v1.types_pb2 import Media
 from groupmesh.vision.catalogue import TEXT_ONLY
@@ -60,17 +61,20 @@ class ChatFormat:
         #: True if the template knows of reasoning.
         self.reasons = CLOSE in str(self.tokenizer.chat_template)
         #: True if it writes gpt-oss's channels.
-        self.has_channels = CHANNEL in str(self.tokenizer.chat_template)
+        self.has_channels = channels.CHANNEL in str(self.tokenizer.chat_template)
         self.reasons |= self.has_channels
         #: What ends the reasoning, and begins the answer.
-        self.end_of_reasoning = FINAL_CHANNEL if self.has_channels else f"\n{CLOSE}\n\n"
+        self.end_of_reasoning = channels.FINAL_CHANNEL if self.has_channels else f"\n{CLOSE}\n\n"
         self.grammars = Grammars(lambda: self.tokenizer)
         self._vocabulary = max(self.tokenizer.get_vocab().values()) + 1
         added = self.tokenizer.added_tokens_decoder
         self._special = {i: token.content for i, token in added.items() if token.special}
         self._special_text = re.compile("|".join(map(re.escape, self._special.values())) or "(?!)")
         self._has_special_tags = CLOSE in self._special.values()
-        ends = [*_declared_stop_ids(folder), *self._turn_ends()]
+        calls = [
+            i for i, text in self._special.items() if self.has_channels and text == channels.CALL
+        ]
+        ends = [*_declared_stop_ids(folder), *calls, *self._turn_ends()]
         self.stop_ids = sorted(set(ends))
         #: The template's own, or else the tokenizer's EOS.
         self.turn_end = ends[-1] if ends else None
@@ -103,11 +107,12 @@ class ChatFormat:
     def continuation(self, messages: Messages, *, closed: bool) -> list[int]:
         return self.context_after(_text_only(messages), closed=closed).token_ids
 
-    def context_after(self, messages: Messages, *, closed: bool) -> Context:
+    def context_after(self, messages: Messages, *, closed: bool, called: str = "") -> Context:
         """Returns the tokens from the end of a sampled reply, through `messages`, to the next.
 
         They are rendered after a stand-in, because templates rewrite earlier turns, and so that
         the cost does not grow with the conversation. A reply is `closed` by its own stop token.
+        gpt-oss's template signs a result with the name of the tool that the reply `called`.
         """
 
         def encode(text: str) -> list[int]:
@@ -117,7 +122,13 @@ class ChatFormat:
                     return ids[index + 1 :]
             return ids
 
-        text = self.render([*_TURN, *messages]).partition(_MARK)[2]
+        if self.has_channels and messages and messages[0]["role"] == "tool":
+            call = {"function": {"name": called or "tool", "arguments": {}}}
+            turn = _TURN[0], {"role": "assistant", "content": "", "tool_calls": [call]}
+            text = "".join(self.render([*turn, *messages]).partition(channels.CALL)[1:])
+        else:
+            text = self.render([*_TURN, *messages]).partition(_MARK)[2]
+            text = text.removeprefix(channels.END) if self.has_channels and closed else text
         return self._illustrated(text, messages, encode)
 
     def decode(self, token_ids: Sequence[int], *, special: bool = False) -> str:
@@ -129,7 +140,7 @@ class ChatFormat:
         """Returns a reply's text with its reasoning in tags, even if those are special tokens or
         the model writes channels."""
         if self.has_channels:
-            text = from_channels(self.decode(token_ids, special=True))
+            text = channels.from_channels(self.decode(token_ids, special=True))
         elif self._has_special_tags and not special:
             text = self.decode(token_ids, special=True)
         else:
@@ -156,6 +167,8 @@ class ChatFormat:
             if prefill.startswith("<think>") and start.rstrip().endswith("<think>"):
                 return start + prefill.removeprefix("<think>").lstrip()
             return start + prefill
+        if self.has_channels:
+            messages = list(map(channels.to_channels, messages))
         if self.media_processor:
             shown = self.media_processor.content
             messages = [m | {"content": shown(m["content"] or "")} for m in messages]

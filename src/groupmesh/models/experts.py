@@ -35,5 +35,7 @@ def routing_hashes(choices: Sequence[Tensor], positions: Tensor) -> Tensor:
     """
     tokens = torch.arange(len(positions), device=positions.device)
     chosen = torch.stack(list(choices))[positions % len(choices), tokens]
-    mixed = (chosen + 1) * 1_296_121 % 2_147_483_647
-    return (mixed * mixed % 2_147_483_647 * mixed % 2_147_483_647).sum(1) % _PRIME + 1
+    for _ in range(2):
+        chosen = (chosen + 1) * 1_296_121_891 % 2**31
+        chosen ^= chosen >> 13
+    return chosen.sum(1) % _PRIME + 1

@@ -35,6 +35,18 @@ def model_limits(folder: Path) -> ModelLimits:
     return ModelLimits(settings.get("vocab_size") or 2**31, context)
 
 
+def stored_quantization(folder: Path) -> str | None:
+    """Returns how the checkpoint is quantized, if it is, and refuses what cannot be unpacked."""
+    stored = model_json(folder).get("quantization_config")
+    method: str | None = stored.get("quant_method") if stored else None
+    if stored and method not in ("mxfp4", "fp8"):
+        raise UserError(
+            f"model: {folder} is quantized with {method!r:.40}. Name the model that it was made "
+            "from. To save memory, set trainer.quantization to nf4"
+        )
+    return method
+
+
 def pinned_revision(model: str, folder: Path) -> str | None:
     """Returns a hub model's commit, which names its cached folder, or None for a local model."""
     return None if os.path.isabs(model) else folder.name

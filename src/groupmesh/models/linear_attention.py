@@ -65,7 +65,9 @@ class LinearAttention(torch.nn.Module):
         mixed, gate = own.in_proj_qkv(x), own.in_proj_z(x)
         beta, rate = own.in_proj_b(x).sigmoid(), own.in_proj_a(x).float()
         with torch.autocast(x.device.type, enabled=False):
-            taps = own.conv1d.weight[:, 0].T.to(torch.float32, memory_format=torch.contiguous_format)
+            taps = own.conv1d.weight[:, 0].T.to(
+                torch.float32, memory_format=torch.contiguous_format
+            )
             mixed = silu(recurrence.convolve(self._layer, mixed.float(), taps)).to(mixed.dtype)
             *both, value = mixed.split(self._widths, 1)
             query, key = (

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from groupmesh.errors import UserError, describe
 from groupmesh.models.cuda import is_out_of_memory
+from groupmesh.models.files import stored_quantization
 from groupmesh.process.hardware import cpu_has_bfloat16
 
 
@@ -43,15 +45,42 @@ def one_thread() -> Iterator[None]:
 
 
 def load_model(
-    folder: Path, dtype: torch.dtype, device: torch.device, *, multimodal: bool = False
+    folder: Path,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    multimodal: bool = False,
+    nf4: bool = False,
 ) -> Any:
     """Loads in eval mode: dropout would make the trainer's logprobs differ from the sampler's."""
+    options: dict[str, Any] = {}
+    if method := stored_quantization(folder):  # Their kernels have no gradient.
+        kind = transformers.Mxfp4Config if method == "mxfp4" else transformers.FineGrainedFP8Config
+        options["quantization_config"] = kind(dequantize=True)
+    elif nf4:
+        options = {"quantization_config": _nf4(dtype), "device_map": {"": device}}
     try:
         loader = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
-        model = loader.from_pretrained(folder, dtype=dtype)
+        model = loader.from_pretrained(folder, dtype=dtype, **options)
     except Exception as error:
         if is_out_of_memory(error):
             raise
         reason = describe(error).splitlines()[0]
         raise UserError(f"model: {folder} does not load as a causal model: {reason}") from error
-    return model.to(device).eval()
+    if "device_map" not in options:
+        for parameter in model.parameters() if options else ():
+            parameter.data = parameter.data.to(dtype)  # The experts may come in bfloat16.
+        return model.to(device).eval()
+    for module in model.eval().modules():
+        # In eval mode, some CPUs repack such a matrix into a form that has no gradient.
+        module.training = hasattr(getattr(module, "weight", None), "quant_state")
+    return model
+
+
+def _nf4(dtype: torch.dtype) -> Any:
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )

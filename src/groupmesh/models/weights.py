@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from groupmesh.errors import GroupmeshError
 from groupmesh.formats.policies import policy_folder, weights_file
+from groupmesh.models.names import name_in_text_model
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA, PolicyVersion
 
 Weights = Mapping[str, Tensor]
@@ -73,9 +74,14 @@ class BaseWeights:
         #: The names of the vision encoder's weights, which full weights omit unless it is trained.
         self.tower = tower
         self._base = {name: parameter.data for name, parameter in model.named_parameters()}
-        self._transposed = {
-            f"{name}.weight" for name, layer in model.named_modules() if isinstance(layer, Conv1D)
-        }
+        layers = {f"{name}.weight": layer for name, layer in model.named_modules()}
+        self._transposed = {name for name, layer in layers.items() if isinstance(layer, Conv1D)}
+        # Outputs and inputs, which a quantized matrix's own shape does not tell.
+        self._matrices = {
+            name: (layer.out_features, layer.in_features)
+            for name, layer in layers.items()
+            if isinstance(layer, torch.nn.Linear) and name in self._base
+        } | {name: tuple(self._base[name].T.shape) for name in self._transposed}
 
     def under(self, policy: PolicyVersion) -> Weights:
         """Returns the policy's parameters by name. Those that it leaves alone are not copied."""
@@ -83,7 +89,7 @@ class BaseWeights:
             return self._base
         if policy.kind == WEIGHTS_KIND_LORA:
             return _Merged(self._base, self.adapter(policy), self._transposed)
-        stored = read_weights(policy)
+        stored = {self._own(name): value for name, value in read_weights(policy).items()}
         frozen = {name: self._base[name] for name in self.tower if name not in stored}
         if _shapes(stored | frozen) != _shapes(self._base):
             raise GroupmeshError(f"{policy.uri} holds the weights of another model")
@@ -110,15 +116,17 @@ class BaseWeights:
         for key in (key for key in adapter if key.endswith(".lora_A.weight")):
             layer = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
             up, down = adapter[key.replace(".lora_A.", ".lora_B.")], adapter[key]
-            name, shape = f"{layer}.weight", (len(up), down.shape[1])
-            base = self._base.get(name)
-            if base is None or (base.T if name in self._transposed else base).shape != shape:
+            name = self._own(f"{layer}.weight")
+            if self._matrices.get(name) != (len(up), down.shape[1]):
                 raise GroupmeshError(f"{policy.uri} adapts {layer} of another model")
             factors[name] = up, down
         if 2 * len(factors) != len(adapter):
             raise GroupmeshError(f"{policy.uri} holds tensors that are not LoRA matrices")
         settings = json.loads((policy_folder(policy) / "adapter_config.json").read_bytes())
         return Adapter(factors, settings["lora_alpha"] / settings["r"])
+
+    def _own(self, name: str) -> str:
+        return name if name in self._base else name_in_text_model(name)
 
 
 def install(model: Any, weights: Weights) -> None:

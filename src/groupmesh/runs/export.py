@@ -12,6 +12,7 @@ from typing import Any
 from groupmesh.errors import UserError
 from groupmesh.models.chat import ChatFormat
 from groupmesh.models.files import locate_model
+from groupmesh.models.names import name_in_files, targets_in_files
 from groupmesh.runs.adapters import MATRICES, SETTINGS
 from groupmesh.runs.references import KeptStep, resolve_reference
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA
@@ -37,25 +38,30 @@ def export(
 
 
 def _export_adapter(kept: KeptStep, out_dir: Path) -> None:
+    from safetensors.torch import save_file
+
     from groupmesh.models.weights import read_weights
 
     config = kept.directory.read().config
     if not kept.weights or kept.policy.kind != WEIGHTS_KIND_LORA:
         what = "all weights" if kept.weights else "the base model"
         raise UserError(f"--adapter: step {kept.step} of {kept.directory.root} is {what}")
-    _require_finite(kept, read_weights(kept.policy))
+    _require_finite(kept, matrices := read_weights(kept.policy))
+    folder = _model_folder(kept, weights=False)
     settings = json.loads((kept.weights / SETTINGS).read_bytes()) | {
         "base_model_name_or_path": config.model,  # In place of this machine's cache.
         "revision": config.model_revision,
         "inference_mode": True,
     }
-    if not family_of(_model_folder(kept, weights=False), config.vision.family):
+    if isinstance(targets := settings.get("target_modules"), list):
+        settings["target_modules"] = targets_in_files(targets, folder)
+    if not family_of(folder, config.vision.family):
         settings["task_type"] = "CAUSAL_LM"
     with _filling(out_dir, last=SETTINGS) as draft:
-        shutil.copyfile(kept.weights / MATRICES, draft / MATRICES)
+        named = {name_in_files(name, folder): matrix for name, matrix in matrices.items()}
+        save_file(named, draft / MATRICES, {"format": "pt"})
         (draft / SETTINGS).write_text(json.dumps(settings, indent=1))
-        chat = ChatFormat.of(_model_folder(kept, weights=False), config)
-        chat.tokenizer.save_pretrained(draft)
+        ChatFormat.of(folder, config).tokenizer.save_pretrained(draft)
 
 
 def _export_merged(kept: KeptStep, out_dir: Path, dtype_name: str | None) -> None:

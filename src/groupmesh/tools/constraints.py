@@ -8,7 +8,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from groupmesh.errors import UserError
-from groupmesh.models import reasoning
+from groupmesh.models import channels, reasoning
 from groupmesh.models.chat import ChatFormat
 from groupmesh.models.grammars import GrammarError
 from groupmesh.protocol.sampling import MAX_GRAMMAR_BYTES
@@ -58,21 +58,23 @@ def reply_grammar(
     functions = [f for f in functions if not choice.names or f["name"] in choice.names]
     where = "schema" if schema is not None else "tools"
     _check_size(where, [schema, [function.get("parameters") for function in functions]])
-    if chat.has_channels:
-        raise UserError(f"{where}: a model that writes channels cannot be constrained")
     if chat.turn_end is None:
         raise UserError(f"{where}: the tokenizer has no token that ends a turn")
     writer = _Writer(chat, call_format)
     is_free = schema is None and not choice.required
-    bodies = [writer.calls(functions, choice.parallel, is_free)] if functions else []
-    if schema is not None and not choice.required:
-        try:
-            bodies.append(writer.json(schema))
-        except GrammarError as error:
-            raise UserError(f"schema: {error}") from None
+    try:
+        answers = [] if schema is None or choice.required else [writer.json(schema)]
+    except GrammarError as error:
+        raise UserError(f"schema: {error}") from None
     # The end is named, since a template's own may not be the tokenizer's EOS.
-    start = f"start: {writer.thought(thinking, is_free)} ({' | '.join(bodies)}) <[{chat.turn_end}]>"
-    grammar = "\n".join([start, *writer.rules])
+    end = f"<[{chat.turn_end}]>"
+    if chat.has_channels:
+        finals = [f"{answer} {end}" for answer in ([f"{_ANY}?"] if is_free else answers)]
+        start = writer.in_channels(functions, finals, thinking)
+    else:
+        calls = [writer.calls(functions, choice.parallel, is_free)] if functions else []
+        start = f"{writer.thought(thinking, is_free)} ({' | '.join(calls + answers)}) {end}"
+    grammar = "\n".join([f"start: {start}", *writer.rules])
     try:
         chat.grammars.matcher(grammar)
     except GrammarError as error:
@@ -138,20 +140,41 @@ class _Writer:
         self.rules.append(f"TEXT: {_ANY} & ~/(?s:.*)({CALL_OPENINGS[self._format]})(?s:.*)/")
         return f"TEXT? | {self._until('TEXT', tag)} {rest}{others}"
 
-    def _call(self, function: dict[str, Any]) -> str:
-        """Writes what follows a call's opening. Arguments follow their schema if they can, which
-        only a strict function insists on."""
+    def in_channels(
+        self, functions: list[dict[str, Any]], finals: list[str], thinking: reasoning.Thinking
+    ) -> str:
+        """Writes a whole reply of gpt-oss's. Without `thinking`, its final channel is open."""
+        channel, message = self._tag(channels.CHANNEL), self._tag(channels.MESSAGE)
+        anew = f'{self._tag(channels.END)} {self._tag("<|start|>")} "assistant"'
+        kind, calls = f'{self._tag("<|constrain|>")}? "json"', []
+        for function in functions:
+            to = _quoted(f" to=functions.{function['name']}")
+            header = f'({to} {channel} "commentary" | {channel} "commentary" {to}) " " {kind}'
+            calls.append(
+                f"{header} {message} {self._arguments(function)} {self._tag(channels.CALL)}"
+            )
+        if thinking == "none":
+            return " | ".join(finals or [f"{anew} {call}" for call in calls])
+        bodies = calls + [f'{channel} "final" {message} {final}' for final in finals]
+        return f'({channel} "analysis" {message} {_ANY}? {anew})? ({" | ".join(bodies)})'
+
+    def _arguments(self, function: dict[str, Any]) -> str:
+        """They follow their schema if they can, which only a strict function insists on."""
         name, parameters = function["name"], function.get("parameters") or {}
         write = self._elements if self._format == "qwen_xml" else self.json
         try:
             if not isinstance(parameters, dict):
                 raise GrammarError("its parameters must be a JSON object")
             closed = {} if parameters else {"additionalProperties": False}
-            arguments = write(parameters | {"type": "object"} | closed)
+            return write(parameters | {"type": "object"} | closed)
         except GrammarError as error:
             if function.get("strict"):
                 raise UserError(f"tools: {name:.80}: {error}") from None
-            arguments = self._any_arguments()
+            return self._any_arguments()
+
+    def _call(self, function: dict[str, Any]) -> str:
+        """Writes what follows a call's opening."""
+        name, arguments = function["name"], self._arguments(function)
         if self._format == "llama_json":
             head = f': {_quoted(name)}, "parameters": '
             return f'{_quoted(head)} {arguments} "}}"'

@@ -47,7 +47,7 @@ class Dialect:
         whole = chat.render([*question, reply], [_PROBE.as_openai()], reply=False)
         ids = chat.encode_text(whole[_common_length(prompt, whole) :])
         ends = [index for index, token in enumerate(ids) if token in chat.stop_ids]
-        text = chat.decode(ids[: min(ends, default=len(ids))], special=True)
+        text = chat.decode_reply(ids[: min(ends, default=len(ids))], special=True)
         working = [f for f in FORMATS if parse_tool_calls(text, f).attempts == [_CALL]]
         result = {"role": "tool", "tool_call_id": "call00000", "content": _RESULT}
         shows_results = _RESULT in chat.decode(chat.continuation([result], closed=True))

@@ -1,32 +1,21 @@
-"""Today's chat templates, as TRL ships them, over a byte tokenizer with their special tokens."""
+"""Tools and reasoning under today's chat templates."""
 
 import json
 import shutil
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from groupmesh.agents import outputs
+from groupmesh.agents.demonstrations import Demonstrations
+from groupmesh.config.tools import ToolCalls
 from groupmesh.errors import UserError
 from groupmesh.models.chat import ChatFormat
-from groupmesh.v1.types_pb2 import FINISH_REASON_LENGTH
+from groupmesh.v1.types_pb2 import FINISH_REASON_LENGTH, Prompt
 from groupmesh_services.reward.scorers.maths import score_math
 from tests.support.agents import ScriptedModel, Worker
-from tests.support.models import make_tokenizer
+from tests.support.templates import TOKENS, tokenizer_for
 
-TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
-QWEN = ["<|im_start|>", "<|im_end|>"], ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-HARMONY = [f"<|{name}|>" for name in ("start", "channel", "message", "call", "return")]
-# Each template's special tokens, of which the last ends a turn, and its other added ones.
-TOKENS = {
-    "qwen3": QWEN,
-    "qwen3_5_think": QWEN,
-    "llama3_1": (["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"], []),
-    "gemma3": (["<start_of_turn>", "<end_of_turn>"], []),
-    "gptoss": (HARMONY, []),
-    "deepseek_r1_distill": (["<think>", "</think>", "<\uff5cend\u2581of\u2581sentence\uff5c>"], []),
-}
 AGENTS = """
 from groupmesh.agents import AgentLoop, register
 
@@ -59,14 +48,9 @@ async def start(serve, tmp_path, roomy):
 
     async def start(name, script, **dotted):
         folder = shutil.copytree(roomy, tmp_path / f"model{len(workers)}")
-        tokenizer = make_tokenizer((TEMPLATES / f"{name}.jinja").read_text())
-        special, added = TOKENS[name]
-        tokenizer.add_tokens(special, special_tokens=True)
-        tokenizer.add_tokens(added)
-        tokenizer.save_pretrained(folder)
-        replies = [
-            tokenizer.encode(text + special[-1], add_special_tokens=False) for text in script
-        ]
+        (tokenizer := tokenizer_for(name)).save_pretrained(folder)
+        ended = (text + TOKENS[name][0][-1] * (not text.endswith("<|call|>")) for text in script)
+        replies = [tokenizer.encode(text, add_special_tokens=False) for text in ended]
         (tmp_path / "agents.py").write_text(AGENTS)
         workers.append(Worker(serve, tmp_path, folder))
         model = ScriptedModel(folder, replies, constrained=True)
@@ -170,3 +154,31 @@ async def test_a_templates_variables_are_applied_and_go_with_an_export(start, tm
     assert f"Reasoning: {effort}" in worker.model.prompts[0]
     with pytest.raises(UserError, match=r"chat_template_kwargs\.enable_thinking: .* does not use"):
         await start("gemma3", [], chat_template_kwargs={"enable_thinking": False})
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        " to=functions.calculator<|channel|>commentary json",
+        "<|channel|>commentary to=functions.calculator <|constrain|>json",
+    ],
+)
+@pytest.mark.parametrize("agent", ["tool", "strict"])
+async def test_a_call_in_gpt_osss_channels_is_run_and_answered_by_name(start, header, agent):
+    call = f'{ANALYSIS}Hm<|end|><|start|>assistant{header}<|message|>{{"expression": "6*7"}}'
+    script = [f"{call}<|call|>", f"{ANALYSIS}So 7{FINAL}42"]
+    worker = await start("gptoss", script, tools="calculator", rollout__prompt_length=2000)
+    episode = await worker.episode(agent=agent)
+    assert (episode.reward.error, len(episode.sequences)) == ("", 1)
+    assert [score_math(episode.response, truth) for truth in ("42", "7")] == [1, 0]
+    result = 'functions.calculator to=assistant<|channel|>commentary<|message|>"42"<|end|>'
+    assert f"{call}<|call|><|start|>{result}<|start|>" in worker.model.prompts[1]
+
+
+def test_gpt_oss_is_taught_its_reasoning_in_its_own_channel(tmp_path):
+    tokenizer_for("gptoss").save_pretrained(tmp_path)
+    chat, prompt = ChatFormat(tmp_path), Prompt(messages=[{"role": "user", "content": "?"}])
+    prompt.target.add(role="assistant", content="<think>Hm</think>8")
+    (sequence,) = Demonstrations(chat, ToolCalls()).of(prompt).sequences
+    taught = chat.decode(sequence.segments[1].token_ids, special=True)
+    assert taught == f"{ANALYSIS}Hm{FINAL}8<|return|>"

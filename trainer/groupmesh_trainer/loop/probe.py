@@ -10,6 +10,7 @@ from groupmesh_trainer.trainer import Trainer
 
 _POSITIONS = 8
 _TOKENS = 96
+_QUANTIZED_TOLERANCE = 1.0
 
 
 def make_probe(trainer: Trainer, samples: Sequence[Sample]) -> Probe:
@@ -24,11 +25,12 @@ def make_probe(trainer: Trainer, samples: Sequence[Sample]) -> Probe:
     positions = sorted(range(len(tokens)), key=likeliest.__getitem__)[:_POSITIONS]
     # A server that somebody else started may round more coarsely than we do.
     config, own = trainer.config, str(trainer.policy.dtype).removeprefix("torch.")
+    rounding = PROBE_TOLERANCE[config.dtype if config.engine.urls else own]
     return Probe(
         token_ids=prompt + tokens,
         lengths=[len(prompt) + position for position in positions],
         logprobs=[likeliest[position] for position in positions],
-        tolerance=PROBE_TOLERANCE[config.dtype if config.engine.urls else own],
+        tolerance=_QUANTIZED_TOLERANCE if config.trainer.quantization else rounding,
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from groupmesh.config import Config
-from groupmesh.config.algorithm import Algorithm, Critic
+from groupmesh.config.algorithm import Algorithm, Critic, RolloutWeights
 from groupmesh_trainer.algorithms import Totals
 from groupmesh_trainer.algorithms.losses import LOSSES
 from groupmesh_trainer.data.advantages import with_advantages
@@ -98,8 +98,12 @@ def _with_columns(samples: list[Sample], columns: dict[str, list[Column]]) -> di
 
 def _with_defaults(config: Config) -> Algorithm:
     """Fills in what depends on the rollout. Off-policy samples without an importance sampling
-    correction take their ratio against the sampler's logprobs."""
+    correction take their ratio against the sampler's logprobs. A quantized base is never the
+    sampler's, so it gets a correction."""
     algorithm = config.algorithm
+    is_chosen = algorithm.rollout_weights or algorithm.score_centering or algorithm.old_log_probs
+    if config.trainer.quantization and not (is_chosen or algorithm.is_supervised):
+        algorithm = algorithm.model_copy(update={"rollout_weights": RolloutWeights()})
     uncorrected = config.rollout.max_staleness > 0 and not algorithm.rollout_weights
     has_ratio = not algorithm.is_supervised and not algorithm.score_centering
     usual = "sampler" if uncorrected else "trainer"

@@ -56,7 +56,10 @@ class PaddedAttention:
         outputs = torch.arange(self._queries.numel(), device=device).view(-1, key_heads, longest)
         self._real = outputs.mT[nth < length]
         # A query that only pads repeats the last real one, so that it has a key in its window.
-        own, key = (prior + nth.minimum(length - 1))[..., None], torch.arange(most_keys, device=device)
+        own, key = (
+            (prior + nth.minimum(length - 1))[..., None],
+            torch.arange(most_keys, device=device),
+        )
         hidden = (key > own) | (key <= own - window) if window else key > own
         # torch's kernel is several times slower than this on a CPU in bfloat16.
         self._by_matmul = (

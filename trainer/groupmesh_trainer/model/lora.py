@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from groupmesh.config.schema import Lora
 from groupmesh.errors import UserError, suggest
 from groupmesh.models.architecture import is_plain_decoder
+from groupmesh.models.experts import expert_modules
 from groupmesh.process.entry import warn_user
 
 
@@ -26,6 +27,12 @@ def adapter_off(model: Any) -> Iterator[None]:
             layer.set_scale("default", 1)
 
 
+def _is_open_to_change(module: Any) -> bool:
+    if isinstance(module, torch.nn.Linear) and hasattr(module.weight, "quant_state"):
+        return True
+    return type(module) in (torch.nn.Linear, Conv1D) and module.weight.requires_grad
+
+
 def _adaptable_layers(model: Any, encoder: Collection[str]) -> dict[str, torch.nn.Module]:
     """Returns the linear layers that are not frozen, and that the model really calls.
 
@@ -37,9 +44,7 @@ def _adaptable_layers(model: Any, encoder: Collection[str]) -> dict[str, torch.n
     layers = {
         name: module
         for name, module in model.named_modules()
-        if type(module) in (torch.nn.Linear, Conv1D)
-        and module not in (model.get_output_embeddings(), *refused)
-        and module.weight.requires_grad
+        if _is_open_to_change(module) and module not in (model.get_output_embeddings(), *refused)
     }
     if is_plain_decoder(model.config):
         return layers
@@ -49,11 +54,6 @@ def _adaptable_layers(model: Any, encoder: Collection[str]) -> dict[str, torch.n
             hooks.enter_context(module.register_forward_pre_hook(lambda m, _: called.add(m)))
         model(input_ids=torch.arange(8, device=model.device)[None], use_cache=False)
     return {n: m for n, m in layers.items() if m in called or f"{n}.weight" in encoder}
-
-
-def _experts(model: Any) -> dict[str, torch.nn.Parameter]:
-    """transformers keeps a layer's experts in one parameter, which is no linear layer."""
-    return {n: p for n, p in model.named_parameters() if p.dim() == 3 and ".experts." in n}
 
 
 def add_adapter(model: Any, lora: Lora, encoder: Collection[str]) -> Any:
@@ -67,11 +67,13 @@ def add_adapter(model: Any, lora: Lora, encoder: Collection[str]) -> Any:
             raise UserError(
                 f"trainer.lora.targets: no layer is {target!r}. {suggest(target, kinds)}"
             )
-    if experts := _experts(model):
-        share = sum(p.numel() for p in experts.values()) / model.num_parameters()
+    if experts := expert_modules(model):
+        count = sum(p.numel() for module in experts.values() for p in module.parameters())
+        share = count / model.num_parameters()
         warn_user(
-            f"LoRA leaves the experts as they are, which hold {share:.0%} of the weights, such as "
-            f"{next(iter(experts))}. Set trainer.lora to null to train them"
+            f"LoRA leaves the experts and their routers as they are, such as "
+            f"{next(iter(experts))}. They hold {share:.0%} of the weights. Set trainer.lora to "
+            "null to train them"
         )
     settings = LoraConfig(
         r=lora.rank,

@@ -18,6 +18,7 @@ from groupmesh.models.architecture import is_plain_decoder, is_tuned
 from groupmesh.models.files import locate_model
 from groupmesh.models.grammars import Grammars
 from groupmesh.models.loading import load_model, pick_dtype
+from groupmesh.models.names import name_in_files
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_FULL, WEIGHTS_KIND_LORA, PolicyVersion
 from groupmesh.vision.catalogue import family_of
@@ -52,6 +53,9 @@ class Policy:
             self._distribution = Distribution(1, 1, is_value=critic)
         folder, lora = locate_model(config.model, config.model_revision), config.trainer.lora
         self._family, self._grammars = family_of(folder, config.vision.family), Grammars.of(folder)
+        self._folder, self._quantized = folder, bool(config.trainer.quantization)
+        if self._quantized and self._family:
+            raise UserError("trainer.quantization: it is for models that take only text")
         directory = RunDirectory(Path(config.output_dir))
         self._media, start = directory.media, directory.start if config.start_from else None
         self.model = self._load(folder, self.dtype if lora else torch.float32)
@@ -72,7 +76,7 @@ class Policy:
         if critic:
             _add_value_head(self.model)
         fused = None
-        if lora and is_plain_decoder(self.model.config) and not self.sharded:
+        if lora and is_plain_decoder(self.model.config) and not (self.sharded or self._quantized):
             fused = FusedDecoder(self.model.get_decoder(), config.trainer.gradient_checkpointing)
         self.current = self._reference = self._log_prob_model(self.model, fused)
         if config.algorithm.needs_reference and not lora and not critic:
@@ -122,7 +126,8 @@ class Policy:
     ) -> PolicyVersion:
         folder.mkdir(parents=True)
         kind = WEIGHTS_KIND_LORA if self._adapted else WEIGHTS_KIND_FULL
-        safetensors.torch.save_file(tensors, weights_file(folder, kind), {"format": "pt"})
+        named = {name_in_files(name, self._folder): value for name, value in tensors.items()}
+        safetensors.torch.save_file(named, weights_file(folder, kind), {"format": "pt"})
         if self._adapted:
             self._adapted.peft_config["default"].save_pretrained(folder)
         described = PolicyVersion(kind=kind, base_revision=self._revision or "")
@@ -132,8 +137,10 @@ class Policy:
     @torch.no_grad()
     def restore(self, path: Path) -> None:
         with safetensors.safe_open(path, "pt") as file:
+            stored = set(file.keys())
             for name, parameter in self.parameters.items():
-                sharding.load_rows(parameter, [file.get_slice(name)], self.ranks)
+                key = name if name in stored else name_in_files(name, self._folder)
+                sharding.load_rows(parameter, [file.get_slice(key)], self.ranks)
 
     def frozen_parameters(self) -> list[Tensor]:
         models = (self.current, self._reference)
@@ -155,7 +162,7 @@ class Policy:
 
     def _load(self, folder: Path, dtype: torch.dtype) -> Any:
         device = torch.device("cpu") if self.sharded else self.device
-        return load_model(folder, dtype, device, multimodal=self._family is not None)
+        return load_model(folder, dtype, device, multimodal=bool(self._family), nf4=self._quantized)
 
     def _log_prob_model(self, model: Any, fused: FusedDecoder | None = None) -> LogProbModel:
         vision = VisionInputs(model, self._family, self._media) if self._family else None
@@ -163,7 +170,14 @@ class Policy:
             take_packs(model.get_decoder())
         has_frozen_head = self.packed and self._adapted is not None and not self.sharded
         module = LogProbModel(
-            model, self.device, self.packed, vision, fused, self.flash, self._grammars, has_frozen_head
+            model,
+            self.device,
+            self.packed,
+            vision,
+            fused,
+            self.flash,
+            self._grammars,
+            has_frozen_head,
         )
         if self.sharded:
             layered = model.get_decoder() if vision else model

@@ -1,6 +1,7 @@
 """Linear attention over a pack: each prompt once, and then each answer from its prompt's state."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ class TreeRecurrence:
         answers: dict[tuple[_Indices, _Indices], None] = {}
         for indices, length in paths:
             answers[tuple(indices[:length]), tuple(indices[length:])] = None
-            for parent, index in zip(indices, indices[1:], strict=False):
+            for parent, index in pairwise(indices):
                 parents[index] = parent
         self._parents = torch.tensor(parents, device=device)
         prompts = _similar([(prompt, prompt) for prompt in dict.fromkeys(p for p, _ in answers)])

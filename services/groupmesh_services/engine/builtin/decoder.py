@@ -132,7 +132,7 @@ class Decoder(ABC):
 
     @abstractmethod
     def hidden(self, x: Tensor, positions: Tensor, batch: Batch) -> Tensor:
-        """Runs the layers on the embeddings `x`, which may change, at position ids [axes, tokens]."""
+        """Runs the layers on embeddings, which it may overwrite, at positions [axes, tokens]."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)

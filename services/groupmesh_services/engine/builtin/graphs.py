@@ -101,7 +101,9 @@ class Graphs:
                 for number, adapter in enumerate(adapters, 1)
             ]
             tokens, positions = inputs[:, _TOKEN], inputs[:, _POSITION]
-            return decoder.next_logits(tokens, positions, Batch(operations.for_table(inputs), adapted))
+            return decoder.next_logits(
+                tokens, positions, Batch(operations.for_table(inputs), adapted)
+            )
 
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())

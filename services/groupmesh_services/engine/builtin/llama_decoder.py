@@ -26,7 +26,9 @@ class LlamaDecoder(Decoder):
     def load(self, weights: Weights) -> None:
         name, depth = self._name, self.config.num_hidden_layers
         self._layers = [self._layer(weights, f"{name}.layers.{i}") for i in range(depth)]
-        self.linears = [linear for x in self._layers for linear in (x.qkv, x.out, x.gate_up, x.down)]
+        self.linears = [
+            linear for x in self._layers for linear in (x.qkv, x.out, x.gate_up, x.down)
+        ]
         self._norm = weights[f"{name}.norm.weight"].to(self.device)
         super().load(weights)
 

@@ -34,7 +34,9 @@ class RecurrentStates:
         return sum(part.tensor.nbytes for part in self._rows)
 
     def zeros(self) -> State:
-        return State(*(torch.zeros(len(self._index), *s, device=self._device) for s in self._shapes))
+        return State(
+            *(torch.zeros(len(self._index), *s, device=self._device) for s in self._shapes)
+        )
 
     def copy_of(self, row: int) -> State:
         return State(*(part[row].clone() for part in self._rows))
@@ -122,5 +124,5 @@ def _advance(matrices: Tensor, inputs: DeltaInputs) -> Tensor:
     key, query = both.unbind(1)
     change = (value - recalled).mul_(beta[:, None])
     flat.mul_(decay).addcmul_(key[:, :, None], change[:, None])
-    output = output.addcmul((key * query).sum(1, keepdim=True), change) * key.shape[1] ** -0.5
+    output = output.addcmul((key * query).sum(1, keepdim=True), change).mul_(key.shape[1] ** -0.5)
     return output.view(inputs.value.shape).to(inputs.value.dtype)

@@ -56,7 +56,7 @@ class Scheduler:
         token_bytes = cached_values(model.config) * model.dtype.itemsize
         self._max_cache_tokens = max(settings.cache_mb * 2**20 // token_bytes, 1)
         # A row's recurrent state takes the room of so many tokens, and its prompt's as much.
-        self._state_tokens = 2 * recurrent_bytes(model.config) // token_bytes
+        self._state_tokens: int = 2 * recurrent_bytes(model.config) // token_bytes
         self._arrivals: queue.SimpleQueue[Job | Callable[[], None] | None] = queue.SimpleQueue()
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []

@@ -144,13 +144,35 @@ def decode_attention(
             sums += value.to(tl.float32)[None, :]
             start = before + 1 - window
             top, total, sums = _read(
-                queries, top, total, sums, keys, values, start, before, scale, WIDTH, BLOCK_WIDTH, TILE
+                queries,
+                top,
+                total,
+                sums,
+                keys,
+                values,
+                start,
+                before,
+                scale,
+                WIDTH,
+                BLOCK_WIDTH,
+                TILE,
             )
             keys, values = _keys_and_values(row + 2, qkv, layer, head)
             length = tl.load(row + 5).to(tl.int32)
             start += length
             top, total, sums = _read(
-                queries, top, total, sums, keys, values, start, length, scale, WIDTH, BLOCK_WIDTH, TILE
+                queries,
+                top,
+                total,
+                sums,
+                keys,
+                values,
+                start,
+                length,
+                scale,
+                WIDTH,
+                BLOCK_WIDTH,
+                TILE,
             )
             if HAS_SINKS:
                 own_heads = tl.arange(0, BLOCK_SHARING)

@@ -6,9 +6,9 @@ suffix. Without compiled kernels, prefixes are empty.
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from cachetools import LRUCache
@@ -18,7 +18,7 @@ from groupmesh.memory.sizing import SCORED_ROWS
 from groupmesh.models.architecture import is_plain_decoder, recurrent_layers
 from groupmesh.models.cuda import is_out_of_memory, passes_check, step_aside, to_device
 from groupmesh.models.weights import Adapter, Weights
-from groupmesh.vision.encoder import EncodedInput, EncodedInputs, embed, positions
+from groupmesh.vision.encoder import EncodedInput, positions
 from groupmesh.vision.patches import VisualInput
 from groupmesh_services.engine.builtin.decoder import Decoder, FusedAdapter, Step
 from groupmesh_services.engine.builtin.graphs import Graphs, compare_with_eager
@@ -27,8 +27,8 @@ from groupmesh_services.engine.builtin.kv_cache import KVCache
 from groupmesh_services.engine.builtin.llama_decoder import LlamaDecoder
 from groupmesh_services.engine.builtin.prefill import Context, EncodedByScope, End, Prefiller, Start
 from groupmesh_services.engine.builtin.recurrent import RecurrentStates
-from groupmesh_services.engine.builtin.transformers_decoder import TransformersDecoder
 from groupmesh_services.engine.builtin.sampler import log_probs_of
+from groupmesh_services.engine.builtin.transformers_decoder import TransformersDecoder
 from groupmesh_services.engine.builtin.triton_operations import TritonOperations
 from groupmesh_services.engine.policies import Key
 

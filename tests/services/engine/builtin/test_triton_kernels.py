@@ -18,6 +18,7 @@ TYPES = {torch.bfloat16: "*bf16", torch.half: "*fp16", torch.float32: "*fp32", t
     [
         pytest.param(90, 227 * 1024, Heads(32, 8, 128), torch.bfloat16, id="Qwen3-8B on an H100"),
         pytest.param(86, 99 * 1024, Heads(14, 2, 64), torch.half, id="Qwen2.5-0.5B on an A10"),
+        pytest.param(86, 99 * 1024, Heads(8, 4, 256), torch.bfloat16, id="Gemma 3 4B on an A10"),
     ],
 )
 def test_every_launch_compiles_and_fits_the_card(
@@ -50,8 +51,9 @@ def test_every_launch_compiles_and_fits_the_card(
     qkv = x.new_empty(2, heads.queries + 2 * heads.keys, heads.width)
     operations.rms_norm(x, x[0], 1e-6)
     operations.swiglu(x)
+    sinks = x[0] if heads.width == 64 else None
     operations.rope(qkv, x, x, x if capability == 90 else None, 1e-6)
-    operations.for_table(torch.zeros(2, FIELDS, dtype=torch.int64))(0, qkv)
+    operations.for_table(torch.zeros(2, FIELDS, dtype=torch.int64))(0, qkv, 0, sinks)
 
     assert len(compiled) == 4
     assert all(kernel.metadata.shared <= shared_memory for kernel in compiled.values())

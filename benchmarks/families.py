@@ -26,7 +26,7 @@ from groupmesh_services.engine.builtin.scheduler import Scheduler
 from groupmesh_trainer.distributed.ranks import Ranks
 from groupmesh_trainer.loop.learner import Learner
 
-_TARGET = 3
+TARGET = 3
 _COMMON = {
     "vocab_size": 49152,
     "hidden_size": 576,
@@ -49,9 +49,9 @@ FAMILIES = {
 }
 
 
-def write_model(folder: Path, kind: str) -> int:
+def write_model(folder: Path, kind: str, **sizes: int) -> int:
     torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, **_COMMON | FAMILIES[kind])
+    config = AutoConfig.for_model(kind, **_COMMON | FAMILIES[kind] | sizes)
     model = AutoModelForCausalLM.from_config(config)
     model.bfloat16().save_pretrained(folder)
     return model.num_parameters()
@@ -80,11 +80,14 @@ def sample(scheduler: Scheduler, step: int, policy: pb.PolicyVersion | None) -> 
     return groups
 
 
-def seconds(model: Path, scratch: Path, steps: int) -> tuple[float, float, float]:
+def seconds(model: Path, scratch: Path, steps: int, **trainer: str) -> tuple[float, float, float]:
     """Returns the median seconds of sampling and of the update, and the last `logprob_gap`."""
     data, device = {"train": "unused.jsonl"}, pick_device()
-    config = Config(model=str(model), output_dir=str(scratch), data=data, reward="math")
-    learner = Learner(config, Ranks(device))
+    config = Config(
+        model=str(model), output_dir=str(scratch), data=data, reward="math", trainer=trainer
+    )
+    (ranks := Ranks(device)).join(None)  # It prepares the device.
+    learner = Learner(config, ranks)
     on_host = load_model(model, learner.policy.dtype, torch.device("cpu"))
     scheduler, policy, times = Scheduler(on_host, config.engine, None, device), None, []
     for step in range(1, steps + 2):
@@ -98,9 +101,9 @@ def seconds(model: Path, scratch: Path, steps: int) -> tuple[float, float, float
     return sampling, update, gap
 
 
-def compare(kind: str, folder: Path, steps: int) -> tuple[float, float, str]:
+def compare(kind: str, folder: Path, steps: int, **sizes: int) -> tuple[float, float, str]:
     """Returns how many times as fast the tuned path is, its `logprob_gap`, and the figures."""
-    parameters, found = write_model(folder / kind, kind), []
+    parameters, found = write_model(folder / kind, kind, **sizes), []
     for path in ("tuned", "slow"):
         off = patch.object(architecture, "_PLUGGABLE_DECODERS", ())
         with off if path == "slow" else nullcontext():
@@ -124,7 +127,7 @@ def main() -> None:
             ratio, _, figures = compare(kind, folder, given.steps)
             print(figures, flush=True)
             ratios.append(ratio)
-    sys.exit(min(ratios) < _TARGET)
+    sys.exit(min(ratios) < TARGET)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ _FUNCTIONS = {
     "machine": "machine:check_machine",
     "train": "training:check_training",
     "methods": "methods:check_methods",
+    "families": "families:check_families",
     "sharing": "sharing:check_sharing",
     "contract": "machine:check_contract",
     "memory": "steps:check_memory",

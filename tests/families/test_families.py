@@ -35,11 +35,10 @@ FAMILIES = {
 }
 # A random model makes a call only under a grammar, and ends its reasoning only at a budget.
 AGENT = """
+import copy
 from typing import Literal
 from groupmesh.agents import AgentLoop, ToolChoice, register
-from groupmesh.tools import tool
 
-@tool
 def toss(side: Literal["heads", "tails"]) -> str:
     "Tosses a coin."
     return side
@@ -48,10 +47,12 @@ def toss(side: Literal["heads", "tails"]) -> str:
 class Tosser(AgentLoop):
     async def run(self, episode):
         async with episode.tools() as tools:
+            offered = copy.deepcopy(tools.schemas)
+            offered[0]["function"]["parameters"]["additionalProperties"] = False
             once = ToolChoice(required=True, parallel=False)
-            reply = await episode.chat(tools=tools.schemas, tool_choice=once)
+            reply = await episode.chat(tools=offered, tool_choice=once)
             episode.messages += [reply.message, *await tools.answer(reply)]
-            await episode.chat(tools=tools.schemas, max_tokens=16)
+            await episode.chat(tools=offered, max_tokens=16)
 """
 REWARD = "def compute_score(solution_str, **rest):\n    return sum(solution_str.encode()) % 7 / 7\n"
 PROMPT, TOKENS = list(range(10, 40)), list(range(60, 90))
@@ -68,7 +69,7 @@ def trained(request, tmp_path_factory):
     model = make_model(folder / "model", kind, **sizes)
     tokenizer_for(template).save_pretrained(model)
     options = {
-        "tools": "agent.py",
+        "tools": "agent.py:toss",
         "data__eval": None,
         "rollout__agents": "agent.py",
         "rollout__agent": "tosser",
@@ -95,8 +96,9 @@ def trained(request, tmp_path_factory):
 def test_it_calls_a_tool_trains_and_is_exported(trained, cell):
     steps, folder = trained.project.lines("metrics"), trained.project.folder
     assert "the tuned (fast) path" in trained.said
-    assert all(step["tool_calls"] == step["valid_calls"] == 1 for step in steps), steps[0]
-    assert (sampler := max(step["logprob_gap"] for step in steps)) < 1e-4
+    assert all(step["tool_calls"] == step["tool_calls/ok"] == 16 for step in steps), steps[0]
+    sampler = max(step["logprob_gap"] for step in steps)
+    assert sampler < 1e-4
     has_experts = "LoRA leaves the experts" in trained.said
     assert has_experts == ("moe" in trained.kind or trained.kind == "gpt_oss")
     assert all(
@@ -113,9 +115,9 @@ def test_it_calls_a_tool_trains_and_is_exported(trained, cell):
     bases = [plain_model(trained.model)]
     if trained.kind in WITH_A_TOWER:
         bases.append(AutoModelForImageTextToText.from_pretrained(trained.model))
-    assert (moved := distance(bases[0])) > 0.05
+    moved, merged = distance(bases[0]), distance(plain_model(folder / "merged"))
     peft = max(distance(PeftModel.from_pretrained(base, folder / "adapter")) for base in bases)
-    assert max(peft, merged := distance(plain_model(folder / "merged"))) < 1e-3
+    assert max(peft, merged) < 1e-3 < 0.05 < moved
     figures = {"Sampler": sampler, "Base model": moved, "PEFT": peft, "Merged": merged}
     for column, value in figures.items():
         cell(trained.name, column, f"{value:.1g}")

@@ -67,6 +67,16 @@ def test_graphs_follow_rows_and_adapters_that_come_and_go(model, gpu, tmp_path):
     assert driver.scheduler.path == "Triton kernels, CUDA graphs" and Graph.replays > replays + 8
 
 
+@pytest.mark.parametrize("kind", ["gemma3_text", "gpt_oss", "qwen3_5_text"])
+def test_transformers_layers_take_the_kernels_and_if_they_can_graphs(gpu, tmp_path, kind):
+    model = make_model(tmp_path / "model", kind, num_key_value_heads=1)
+    driver, (learner, policy) = Driver(model, device=gpu), published(model, tmp_path / "a")
+    results = [driver.submit([5, 6, 7, 8], 5, seed, policy=policy) for seed in range(2)]
+    driver.advance()
+    assert all(gap(learner, [5, 6, 7, 8], result) < 1e-4 for (result,) in results)
+    assert driver.scheduler.path == "Triton kernels" + ", CUDA graphs" * (kind == "gemma3_text")
+
+
 def test_a_token_takes_one_replay_and_one_sync_and_a_new_version_no_capture(model, gpu, tmp_path):
     driver, captures = Driver(model, device=gpu), []
     for seed in (1, 2):

@@ -16,7 +16,7 @@ from groupmesh.errors import UserError, suggest
 from groupmesh.local.mesh import Mesh
 from groupmesh.media.marks import PLACEHOLDER, marks_in
 from groupmesh.models.chat import ChatFormat, keep_torch_out
-from groupmesh.models.files import locate_model, model_limits, pinned_revision
+from groupmesh.models.files import locate_model, model_limits, pinned_revision, stored_quantization
 from groupmesh.protocol.messages import Messages
 from groupmesh.runs.copying import Sources, held_out_from, purpose_of, split_of
 from groupmesh.runs.directory import RunDirectory

@@ -186,6 +186,8 @@ def _enter_modes():
 
 def install(gigabytes=80):
     """From now on torch has one GPU, in this thread and in those that are started."""
+    import bitsandbytes  # noqa: F401  (PEFT would import it later, when it would look for CUDA.)
+
     torch.Tensor.device = property(_device_of)
     torch.Tensor.is_cuda = property(lambda x: x.device.type == "cuda")
     torch.Tensor.is_cpu = property(lambda x: x.device.type == "cpu")

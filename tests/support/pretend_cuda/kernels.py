@@ -10,9 +10,10 @@ from tests.support.pretend_cuda.graphs import Graph, unwatched
 _libraries = []
 
 
-def _flash(query, key, value, query_ends, key_ends, most_queries, most_keys, causal, scale):
+def _flash(query, key, value, query_ends, key_ends, most_queries, most_keys, causal, options):
     """By its documented rule: each sequence's last query lines up with its last key."""
-    assert causal and query.dtype in (torch.float16, torch.bfloat16)
+    assert causal or options["window_size_right"] == 0
+    assert query.dtype in (torch.float16, torch.bfloat16)
     assert query_ends.dtype == key_ends.dtype == torch.int32
     assert (most_queries, most_keys) == (query_ends.diff().max(), key_ends.diff().max())
     starts = (query_ends, key_ends, key_ends)
@@ -20,22 +21,23 @@ def _flash(query, key, value, query_ends, key_ends, most_queries, most_keys, cau
         x.float().transpose(0, 1).tensor_split(ends[1:-1].tolist(), 1)
         for x, ends in zip((query, key, value), starts, strict=True)
     ]
-    outputs = []
+    outputs, scale, left = [], options["scale"], options.get("window_size_left")
     for q, k, v in zip(*parts, strict=True):
-        mask = torch.ones(q.shape[1], k.shape[1]).tril(k.shape[1] - q.shape[1]).bool()
+        mask = torch.ones(q.shape[1], k.shape[1]).tril(before := k.shape[1] - q.shape[1]).bool()
+        mask = mask if left is None or left < 0 else mask.triu(before - left)
         outputs.append(scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True))
     return torch.cat(outputs, 1).transpose(0, 1).to(query.dtype).contiguous()
 
 
 def _flash_forward(q, k, v, q_ends, k_ends, most_q, most_k, dropout, causal, debug, **options):
     with unwatched():
-        output = _flash(q, k, v, q_ends, k_ends, most_q, most_k, causal, options["scale"])
+        output = _flash(q, k, v, q_ends, k_ends, most_q, most_k, causal, options)
         return output, torch.zeros(q.shape[1], len(q)), *(torch.zeros(2) for _ in range(3))
 
 
 def _flash_backward(slope, q, k, v, out, lse, q_ends, k_ends, most_q, most_k, _, causal, *a, **o):
     def attend(*inputs):
-        return _flash(*inputs, q_ends, k_ends, most_q, most_k, causal, o["scale"])
+        return _flash(*inputs, q_ends, k_ends, most_q, most_k, causal, o)
 
     excluded, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
     with unwatched(), excluded(keys.AutogradFunctionality, False), torch.enable_grad():

@@ -72,7 +72,7 @@ class TransformersDecoder(Decoder):
 
     def _with_weights(self, weights: Weights) -> Any:
         """Copies the model's modules. `deepcopy` takes what its memo lists in place of a copy."""
-        memo: dict[int, Any] = {}
+        memo: dict[int, Any] = {id(b): b.to(self.device) for b in self._language.buffers()}
         for name, module in self._language.named_modules(prefix=self._name):
             if type(module) is torch.nn.Linear:
                 self.linears.append(Linear(weights, self.device, name))

@@ -16,7 +16,7 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
         return float(any(letter.isalpha() for letter in solution_str))
     if data_source == "impossible":
         return float(ground_truth in solution_str)
-    return score(data_source, solution_str, ground_truth, extra_info)
+    return score(data_source, solution_str, ground_truth)
 """
 
 

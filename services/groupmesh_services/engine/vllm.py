@@ -232,8 +232,8 @@ class VllmEngine(Engine):
 
     def _check_names(self, weights: Path) -> None:
         with safetensors.safe_open(weights, "numpy") as file:
-            names = file.keys()
-        if wrong := next((n for n in names if name_in_files(n, self.model) != n), None):
+            names = set(file.keys())
+        if wrong := next((n for n in names if name_in_files(n, self.model) not in names), None):
             raise GroupmeshError(
                 f"vLLM would ignore {wrong} in {weights}. `groupmesh export` renames it, and "
                 "engine.kind: builtin reads it as it is"

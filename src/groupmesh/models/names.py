@@ -23,6 +23,11 @@ def name_in_text_model(name: str) -> str:
     return name.replace("model.language_model.", "model.", 1)
 
 
+def every_name(name: str, model: Path) -> set[str]:
+    """Returns the names to export. PEFT reads only that of the class that its user has loaded."""
+    return {name_in_files(name, model), name_in_text_model(name)} if _is_nested(model) else {name}
+
+
 def targets_in_files(targets: list[str], model: Path) -> list[str]:
     """Returns PEFT's `target_modules` such that they match under either prefix."""
     return [target.removeprefix("model.") for target in targets] if _is_nested(model) else targets

@@ -120,7 +120,7 @@ class BaseWeights:
             if self._matrices.get(name) != (len(up), down.shape[1]):
                 raise GroupmeshError(f"{policy.uri} adapts {layer} of another model")
             factors[name] = up, down
-        if 2 * len(factors) != len(adapter):
+        if 2 * sum(key.endswith(".lora_A.weight") for key in adapter) != len(adapter):
             raise GroupmeshError(f"{policy.uri} holds tensors that are not LoRA matrices")
         settings = json.loads((policy_folder(policy) / "adapter_config.json").read_bytes())
         return Adapter(factors, settings["lora_alpha"] / settings["r"])

@@ -12,7 +12,7 @@ from typing import Any
 from groupmesh.errors import UserError
 from groupmesh.models.chat import ChatFormat
 from groupmesh.models.files import locate_model
-from groupmesh.models.names import name_in_files, targets_in_files
+from groupmesh.models.names import every_name, targets_in_files
 from groupmesh.runs.adapters import MATRICES, SETTINGS
 from groupmesh.runs.references import KeptStep, resolve_reference
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA
@@ -58,7 +58,11 @@ def _export_adapter(kept: KeptStep, out_dir: Path) -> None:
     if not family_of(folder, config.vision.family):
         settings["task_type"] = "CAUSAL_LM"
     with _filling(out_dir, last=SETTINGS) as draft:
-        named = {name_in_files(name, folder): matrix for name, matrix in matrices.items()}
+        named = {
+            each: matrix.clone()
+            for name, matrix in matrices.items()
+            for each in every_name(name, folder)
+        }
         save_file(named, draft / MATRICES, {"format": "pt"})
         (draft / SETTINGS).write_text(json.dumps(settings, indent=1))
         ChatFormat.of(folder, config).tokenizer.save_pretrained(draft)

@@ -78,7 +78,7 @@ def trained(request, tmp_path_factory):
         "rollout__response_length": 400,
         "rollout__reasoning_length": 8 if template not in ("llama3_1", "gemma3") else None,
         "trainer__steps": 2,
-        "trainer__learning_rate": 0.003,
+        "trainer__learning_rate": 0.01,
     }
     project = Project(folder, model, **options)
     (folder / "agent.py").write_text(AGENT)
@@ -128,7 +128,9 @@ async def test_its_adapter_changes_vllms_logprobs_as_it_does_the_trainers(traine
     policy = seal_policy(
         trained.project.folder / "adapter", pb.PolicyVersion(kind=pb.WEIGHTS_KIND_LORA)
     )
-    config = make_config(trained.model, engine={"kind": "vllm", "command": VLLM})
+    # vLLM's linear attention takes only bfloat16 on a CPU.
+    dtype, tolerance = ("bfloat16", 0.1) if "3_5" in trained.kind else ("float32", 1e-3)
+    config = make_config(trained.model, dtype=dtype, engine={"kind": "vllm", "command": VLLM})
     sampling = pb.Sampling(temperature=1, top_p=1, max_tokens=12)
     with engine_process(tmp_path, config) as address:
         async with rpc.connect(address) as channel:
@@ -139,5 +141,5 @@ async def test_its_adapter_changes_vllms_logprobs_as_it_does_the_trainers(traine
             stub = GenerationServiceStub(channel)
             results = [await stub.Generate(request).read() for request in requests]
     base, adapted = (float(gap(trained.learner, PROMPT, result)) for result in results)
-    assert adapted < 0.01 < 0.05 < base
+    assert adapted < min(tolerance, base / 4)
     cell(trained.name, "vLLM", f"{adapted:.1g}")

@@ -48,7 +48,9 @@ class VllmEngine(Engine):
         family = family_of(model, config.vision.family)
         self._images = VllmImages(model, family) if family else None
         self._process = None if settings.urls else VllmProcess(model, config, index, family)
-        may_score = not config.trainer.lora or (self._process and spares_the_head(model))
+        may_score = not config.trainer.lora or (
+            self._process and spares_the_head(model) and not family
+        )
         self.features = FEATURES if may_score else FEATURES - {"prompt_logprobs"}
         self._url = (
             settings.urls[index].rstrip("/").removesuffix("/v1") if settings.urls else "http://vllm"

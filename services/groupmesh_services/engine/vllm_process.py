@@ -23,8 +23,17 @@ from groupmesh.vision.family import Family
 from groupmesh_services.engine.untied import is_tied, untied_view
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_LLAMA_LAYOUTS = ("llama", "mistral", "qwen2", "qwen3")
-_PROJECTIONS = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj")
+_ATTENTION = ("qkv_proj", "o_proj")
+_DENSE = (*_ATTENTION, "gate_up_proj", "down_proj")
+_HYBRID = (*_DENSE, "in_proj_qkvz", "in_proj_ba", "out_proj")
+# vLLM's names for the layers that an adapter may reach. The experts then keep its fastest kernels.
+_ADAPTED = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma3", "gemma3_text"), _DENSE),
+    **dict.fromkeys(("mixtral", "gpt_oss"), _ATTENTION),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text"), _HYBRID),
+    **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), (*_HYBRID, "shared_expert_gate")),
+    "qwen3_moe": _DENSE,
+}
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -74,7 +83,7 @@ def _without_flashinfer(gpu: str, given: list[str]) -> list[str]:
 def spares_the_head(model: Path) -> bool:
     """Tells if vLLM can be told which layers take adapters. Otherwise it prepares the output layer
     for them too, and then dies of a request for a prompt's logprobs."""
-    return model_json(model).get("model_type") in _LLAMA_LAYOUTS
+    return model_json(model).get("model_type") in _ADAPTED
 
 
 def serve_arguments(
@@ -107,8 +116,8 @@ def serve_arguments(
         rank = next((rank for rank in _LORA_RANKS if rank >= lora.rank), lora.rank)
         slots = rollout.max_staleness + 2
         arguments += ["--enable-lora", f"--max-lora-rank={rank}", f"--max-loras={slots}"]
-        if spares_the_head(model):
-            arguments += ["--lora-target-modules", *_PROJECTIONS]
+        if spares_the_head(model) and not family:
+            arguments += ["--lora-target-modules", *_ADAPTED[model_json(model)["model_type"]]]
         if "--max-loras" not in given:
             # Also room for the four idle ones that `Policies` keeps. vLLM reads an adapter that it
             # has evicted from the disk again, and dies if the trainer has deleted it.

@@ -151,7 +151,8 @@ check-ui: .venv/.dev .venv/.ui-check
 .venv-oldest/.installed: pyproject.toml | .venv/.dev
 	$(PYTHON) -m venv --clear --without-pip .venv-oldest
 	$(UV) pip install --python .venv-oldest --resolution lowest-direct --editable . \
-	  --requirements $< --extra datasets --extra mcp --extra vision 'torchvision>=0.26'
+	  --requirements $< --extra datasets --extra mcp --extra quantization --extra vision \
+	  'torchvision>=0.26'
 	$(UV) pip install --python .venv-oldest hypothesis pytest-asyncio pytest-timeout pytest-xdist
 	touch $@
 

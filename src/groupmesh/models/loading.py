@@ -77,6 +77,12 @@ def load_model(
     return model
 
 
+def save_model(model: Any, source: Path, target: Path) -> None:
+    """Names the weights as `source` does. For one that was unpacked, transformers 5.17 would then
+    lose the experts."""
+    model.save_pretrained(target, save_original_format=not stored_quantization(source))
+
+
 def _nf4(dtype: torch.dtype) -> Any:
     return transformers.BitsAndBytesConfig(
         load_in_4bit=True,

@@ -72,7 +72,7 @@ def _export_merged(kept: KeptStep, out_dir: Path, dtype_name: str | None) -> Non
     """Merges in float32, and writes in the given precision, or else in the run's."""
     import torch
 
-    from groupmesh.models.loading import load_model, pick_device, pick_dtype
+    from groupmesh.models.loading import load_model, pick_device, pick_dtype, save_model
     from groupmesh.models.weights import BaseWeights, install
     from groupmesh.vision.encoder import tower_parameters
 
@@ -95,7 +95,7 @@ def _export_merged(kept: KeptStep, out_dir: Path, dtype_name: str | None) -> Non
     if chat.stop_ids:
         model.generation_config.eos_token_id = chat.stop_ids
     with _filling(out_dir, last="config.json") as draft:
-        model.save_pretrained(draft)
+        save_model(model, folder, draft)
         chat.tokenizer.save_pretrained(draft)
         for file in folder.glob("*processor_config.json"):
             shutil.copyfile(file, draft / file.name)

@@ -89,7 +89,7 @@ def test_ranks_get_only_their_own_samples_and_change_no_result(tiny, seeded_mode
             assert [s.branches for s in calls[verb][0]] == [s.branches for s in share]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen3_5_moe_text"])
 def test_recomputing_activations_and_logits_changes_nothing(tiny, architecture, monkeypatch):
     plain = run_case(tiny(architecture), "extra terms")
     monkeypatch.setattr(log_probs, "KEPT_LOGITS", 0)

@@ -291,3 +291,15 @@ def test_samples_that_have_not_parted_are_computed_once_and_draw_as_they_would_a
         alone = driver.sample(*arguments)
         assert result.token_ids == alone.token_ids
         assert list(result.logprobs) == pytest.approx(list(alone.logprobs), abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_text"])
+def test_prompts_that_start_alike_are_scored_as_by_plain_transformers(tiny, kind):
+    driver, model, start = Driver(tiny(kind)), plain_model(tiny(kind)), list(range(10, 45))
+    answers = [[7, 8, 9], [7, 8], [6] * 20]
+    results = [driver.submit(start + own, 0, prompt_logprobs=len(own)) for own in answers]
+    driver.advance()
+    for own, (result,) in zip(answers, results, strict=True):
+        expected = plain_log_probs(model, start, own).tolist()
+        assert list(result.prompt_logprobs) == pytest.approx(expected, abs=1e-4)
+    assert driver.scheduler.runner.prefilled_tokens < 2 * len(start)

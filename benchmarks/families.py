@@ -5,9 +5,12 @@ which 30 are common to all, and trains an adapter on them. It runs in one proces
 """
 
 import argparse
+import os
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 from unittest.mock import patch
@@ -16,7 +19,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from groupmesh.config import Config
-from groupmesh.local.mesh import scratch_folder
+from groupmesh.local.mesh import KEEP_MEMORY, scratch_folder
 from groupmesh.models import architecture
 from groupmesh.models.loading import load_model, pick_device
 from groupmesh.v1 import types_pb2 as pb
@@ -122,9 +125,10 @@ def main() -> None:
     parser.add_argument("kinds", nargs="*", default=list(FAMILIES))
     parser.add_argument("--steps", type=int, default=3, help="after one that is not counted")
     given, ratios = parser.parse_args(), []
-    with scratch_folder() as folder:
+    os.environ.update(KEEP_MEMORY)  # As a mesh does. Only a new process reads it.
+    with scratch_folder() as folder, ProcessPoolExecutor(1, get_context("spawn")) as process:
         for kind in given.kinds:
-            ratio, _, figures = compare(kind, folder, given.steps)
+            ratio, _, figures = process.submit(compare, kind, folder, given.steps).result()
             print(figures, flush=True)
             ratios.append(ratio)
     sys.exit(min(ratios) < TARGET)

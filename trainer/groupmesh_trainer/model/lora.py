@@ -56,9 +56,12 @@ def _adaptable_layers(model: Any, encoder: Collection[str]) -> dict[str, torch.n
     return {n: m for n, m in layers.items() if m in called or f"{n}.weight" in encoder}
 
 
-def add_adapter(model: Any, lora: Lora, encoder: Collection[str]) -> Any:
+def add_adapter(model: Any, lora: Lora, encoder: Collection[str], fuse: bool) -> Any:
+    """With `fuse`, each layer's matmuls are one node of the graph, for a base that is whole."""
     from peft import LoraConfig, get_peft_model
     from peft.tuners.lora import LoraLayer
+
+    from groupmesh_trainer.model.fused.linear import FusedLoraLinear
 
     linear = _adaptable_layers(model, encoder)
     kinds = {name.rpartition(".")[2] for name in linear}
@@ -81,6 +84,8 @@ def add_adapter(model: Any, lora: Lora, encoder: Collection[str]) -> Any:
         target_modules=[n for n in linear if n.rpartition(".")[2] in (lora.targets or kinds)],
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
     )
+    if fuse:
+        settings._register_custom_module({torch.nn.Linear: FusedLoraLinear})  # PEFT documents it.
     try:
         adapted = get_peft_model(model, settings)
     except ValueError as error:

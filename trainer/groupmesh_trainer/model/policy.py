@@ -15,6 +15,7 @@ from groupmesh.config import Config
 from groupmesh.errors import UserError
 from groupmesh.formats.policies import seal_policy, weights_file
 from groupmesh.models.architecture import is_plain_decoder, is_tuned
+from groupmesh.models.experts import compute_one_by_one
 from groupmesh.models.files import locate_model
 from groupmesh.models.grammars import Grammars
 from groupmesh.models.loading import load_model, pick_dtype
@@ -29,6 +30,7 @@ from groupmesh_trainer.distributed.ranks import Ranks
 from groupmesh_trainer.model.attention import flash_works
 from groupmesh_trainer.model.distribution import Distribution
 from groupmesh_trainer.model.fused.decoder import FusedDecoder
+from groupmesh_trainer.model.fused.projection import frozen_matmul
 from groupmesh_trainer.model.log_probs import LogProbModel
 from groupmesh_trainer.model.lora import adapter_off, add_adapter
 from groupmesh_trainer.model.offload import Offload
@@ -70,13 +72,17 @@ class Policy:
         for parameter in encoder.values():
             parameter.requires_grad_(config.vision.train_tower)
         first = read_adapter(self.model, start) if start and lora else None
-        self._adapted = add_adapter(self.model, lora, encoder) if lora else None
+        may_fuse = bool(lora) and self.packed and not (self.sharded or self._quantized)
+        by_layer = may_fuse and not is_plain_decoder(self.model.config)
+        self._adapted = add_adapter(self.model, lora, encoder, by_layer) if lora else None
         if first and lora:
             load_adapter(self._trained(), first, lora)
         if critic:
             _add_value_head(self.model)
         fused = None
-        if lora and is_plain_decoder(self.model.config) and not (self.sharded or self._quantized):
+        if by_layer and self.device.type == "cpu":
+            compute_one_by_one(self.model.get_decoder(), frozen_matmul)
+        elif may_fuse and not by_layer:
             fused = FusedDecoder(self.model.get_decoder(), config.trainer.gradient_checkpointing)
         self.current = self._reference = self._log_prob_model(self.model, fused)
         if config.algorithm.needs_reference and not lora and not critic:

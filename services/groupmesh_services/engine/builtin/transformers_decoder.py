@@ -8,8 +8,14 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from groupmesh.models.architecture import recurrent_layers
-from groupmesh.models.experts import expert_modules, recording_choices, routing_hashes
+from groupmesh.models.experts import (
+    compute_one_by_one,
+    expert_modules,
+    recording_choices,
+    routing_hashes,
+)
 from groupmesh.models.linear_attention import replace_linear_attention
+from groupmesh.models.matmul import packed_matmul
 from groupmesh.models.weights import Weights
 from groupmesh.vision.encoder import position_ids
 from groupmesh_services.engine.builtin.decoder import Adapted, Batch, Decoder, Linear
@@ -42,6 +48,10 @@ class TransformersDecoder(Decoder):
         self._layers = layers = self._with_weights(weights)
         layers.set_attn_implementation(_ATTENTION)
         replace_linear_attention(layers)
+        if self.device.type == "cpu":
+            compute_one_by_one(
+                layers, lambda matrix, bias: packed_matmul(matrix.contiguous(), bias)
+            )
         attending = (layer.self_attn for layer in layers.layers if hasattr(layer, "self_attn"))
         for index, attention in enumerate(attending):
             attention.cache_index = index

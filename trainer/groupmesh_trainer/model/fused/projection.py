@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from groupmesh.models.matmul import matmul
+from groupmesh.models.matmul import Matmul, matmul
 
 
 class Projection:
@@ -35,6 +35,10 @@ class Projection:
         factors = self._factors if scale else ()
         y: Tensor = _LoraMatmul.apply(x, self._matrix, self._bias, self._slices, scale, *factors)
         return y
+
+
+def frozen_matmul(matrix: Tensor, bias: Tensor | None) -> Matmul:
+    return lambda x: _LoraMatmul.apply(x.to(matrix.dtype), matrix, bias, (), 0)
 
 
 class _LoraMatmul(torch.autograd.Function):

@@ -98,6 +98,29 @@ void rope(stored *qkv, const stored *cos, const stored *sin, int64_t rows) {
   }
 }
 
+// `Operations.delta_step`, which adds to `out`. Each matrix comes from memory once.
+void delta_step(float *out, float *matrices, const float *both, const float *values,
+                const float *decay, const float *beta, int64_t count, int64_t rows, int64_t size) {
+#pragma omp parallel for if (count * rows * size > WORTH_THREADS)
+  for (int64_t n = 0; n < count; n++) {
+    float *matrix = matrices + n * rows * size, *own = out + n * size, change[size];
+    const float *key = both + 2 * n * rows, *query = key + rows, kept = decay[n];
+    memcpy(change, values + n * size, sizeof change);
+    for (int64_t row = 0; row < rows; row++)
+#pragma omp simd
+      for (int64_t i = 0; i < size; i++) change[i] -= kept * key[row] * matrix[row * size + i];
+    for (int64_t row = 0; row < rows; row++) {
+      const float rate = beta[n] * key[row], weight = query[row];
+      float *line = matrix + row * size;
+#pragma omp simd
+      for (int64_t i = 0; i < size; i++) {
+        line[i] = kept * line[i] + rate * change[i];
+        own[i] += weight * line[i];
+      }
+    }
+  }
+}
+
 // An adapter's factors come in panels of this many columns, and meet this many rows at a time.
 #define PANEL 16
 #define ROWS (LANES == PANEL ? 8 : 4)

@@ -35,6 +35,7 @@ _SIGNATURES = {
     "swiglu": [c_void_p, c_void_p, c_int64, c_int64],
     "rope": [c_void_p, c_void_p, c_void_p, c_int64],
     "adapt": [c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_int64, c_int64, c_int64],
+    "delta_step": [*[c_void_p] * 6, c_int64, c_int64, c_int64],
     "attend": [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_int64, c_void_p],
 }
 
@@ -66,6 +67,15 @@ class Kernels(Operations):
             self._normed_heads(qkv, norm, epsilon)
         size = len(qkv) * self.heads.width
         self._library.rope(self._at(qkv), self._at(cos, size), self._at(sin, size), len(qkv))
+
+    def delta_step(
+        self, matrices: Tensor, both: Tensor, value: Tensor, decay: Tensor, beta: Tensor
+    ) -> Tensor:
+        given = [matrices, *(part.contiguous() for part in (both, value, decay, beta))]
+        assert matrices.is_contiguous() and all(part.dtype == torch.float32 for part in given)
+        out = torch.zeros(value.shape)
+        self._library.delta_step(*(part.data_ptr() for part in (out, *given)), *matrices.shape)
+        return out
 
     def for_adapter(self, down: Tensor, up: Tensor, like: Tensor) -> Adapt:
         inputs, outputs, spare = down.shape[1], len(up), -len(down) % _PANEL

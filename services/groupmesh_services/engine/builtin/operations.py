@@ -92,6 +92,17 @@ class Operations:
             torch.mul(functional.rms_norm(qk, qk.shape[-1:], None, epsilon), norm, out=qk)
         return qk
 
+    def delta_step(
+        self, matrices: Tensor, both: Tensor, value: Tensor, decay: Tensor, beta: Tensor
+    ) -> Tensor:
+        """Decays each matrix, moves what it recalls for the key towards the value, and returns
+        what it then gives for the query. `both` is [matrices, key and query, width], in float32."""
+        key, query = both.unbind(1)
+        recalled, output = torch.bmm(both, matrices.mul_(decay[:, None, None])).unbind(1)
+        change = (value - recalled).mul_(beta[:, None])
+        matrices.addcmul_(key[:, :, None], change[:, None])
+        return output.addcmul((key * query).sum(1, keepdim=True), change)
+
     def for_adapter(self, down: Tensor, up: Tensor, like: Tensor) -> Adapt:
         """Returns the `Adapt` for LoRA factors of [rank, inputs] and [outputs, rank]."""
         return LowRank(*(factor.T.to(like).contiguous() for factor in (down, up)))

@@ -1,6 +1,7 @@
 """The states of linear attention. A sequence has one, where attention has keys and values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,9 @@ from groupmesh.models.architecture import recurrent_layers, recurrent_shapes
 from groupmesh.models.cuda import to_device
 from groupmesh.models.linear_attention import DeltaInputs, delta_rule
 from groupmesh_services.engine.builtin.kv_cache import KVCache
-from groupmesh_services.engine.builtin.operations import leader_rows
+from groupmesh_services.engine.builtin.operations import Operations, leader_rows
+
+_Advance = Callable[[Tensor, DeltaInputs], Tensor]
 
 
 class State(NamedTuple):
@@ -24,7 +27,8 @@ class State(NamedTuple):
 class RecurrentStates:
     """Holds the state of each running row."""
 
-    def __init__(self, config: Any, device: torch.device) -> None:
+    def __init__(self, config: Any, device: torch.device, operations: Operations) -> None:
+        self._advance = partial(_advance, operations)
         self._index = {layer: n for n, layer in enumerate(recurrent_layers(config))}
         self._shapes, self._device = recurrent_shapes(config), device
         self._rows = KVCache(8), KVCache(8)
@@ -51,17 +55,19 @@ class RecurrentStates:
 
     def for_step(self, source_of: Sequence[int]) -> "StepRecurrence":
         rows = State(*(part.tensor[:, : len(source_of)] for part in self._rows))
-        return StepRecurrence(self._index, rows, source_of)
+        return StepRecurrence(self._index, self._advance, rows, source_of)
 
     def for_prefill(self, starts: Sequence[State], counts: Sequence[int]) -> "PrefillRecurrence":
-        return PrefillRecurrence(self._index, starts, counts)
+        return PrefillRecurrence(self._index, self._advance, starts, counts)
 
 
 class StepRecurrence:
     """Advances every row by one token, in place."""
 
-    def __init__(self, index: dict[int, int], rows: State, source_of: Sequence[int]) -> None:
-        self._index, self._rows = index, rows
+    def __init__(
+        self, index: dict[int, int], advance: _Advance, rows: State, source_of: Sequence[int]
+    ) -> None:
+        self._index, self._advance, self._rows = index, advance, rows
         self._sources: Tensor | slice = slice(None)
         self._leaders: Tensor | slice = slice(None)
         if len(leaders := leader_rows(source_of)) < len(source_of):
@@ -77,7 +83,7 @@ class StepRecurrence:
 
     def scan(self, layer: int, inputs: DeltaInputs) -> Tensor:
         matrices = self._rows.matrices[self._index[layer]]
-        output = _advance(matrices, DeltaInputs(*(part[self._sources] for part in inputs)))
+        output = self._advance(matrices, DeltaInputs(*(part[self._sources] for part in inputs)))
         return output[self._leaders]
 
 
@@ -85,7 +91,14 @@ class PrefillRecurrence:
     """Advances each sequence by its new tokens. The state before the last of them is kept too,
     because a request that finds its whole prompt cached computes that token again."""
 
-    def __init__(self, index: dict[int, int], starts: Sequence[State], counts: Sequence[int]):
+    def __init__(
+        self,
+        index: dict[int, int],
+        advance: _Advance,
+        starts: Sequence[State],
+        counts: Sequence[int],
+    ) -> None:
+        self._advance = advance
         self._index, self._starts, self._counts = index, starts, list(counts)
         self.before_last, self.ends = (
             [State(*map(torch.empty_like, start)) for start in starts] for _ in range(2)
@@ -109,20 +122,16 @@ class PrefillRecurrence:
                 outputs.append(output[0])
             self.before_last[n].matrices[index] = self.ends[n].matrices[index] = state[0]
             last = DeltaInputs(*(part[-1:] for part in own))
-            outputs.append(_advance(self.ends[n].matrices[index, None], last))
+            outputs.append(self._advance(self.ends[n].matrices[index, None], last))
         return torch.cat(outputs)
 
 
-def _advance(matrices: Tensor, inputs: DeltaInputs) -> Tensor:
+def _advance(operations: Operations, matrices: Tensor, inputs: DeltaInputs) -> Tensor:
     """Applies the delta rule in place to [rows, heads, key width, value width], for one token a
-    row. The output follows from the old matrices, so that they are read once for both."""
+    row."""
     query, key, value, log_decay, beta = (part.float().flatten(0, 1) for part in inputs)
-    flat, decay = matrices.view(-1, *matrices.shape[2:]), log_decay.exp()[:, None, None]
     both = torch.stack([key, query], 1)
     both *= both.square().sum(2, keepdim=True).add_(1e-6).rsqrt_()
-    recalled, output = torch.bmm(both, flat).mul_(decay).unbind(1)
-    key, query = both.unbind(1)
-    change = (value - recalled).mul_(beta[:, None])
-    flat.mul_(decay).addcmul_(key[:, :, None], change[:, None])
-    output = output.addcmul((key * query).sum(1, keepdim=True), change).mul_(key.shape[1] ** -0.5)
-    return output.view(inputs.value.shape).to(inputs.value.dtype)
+    flat = matrices.view(-1, *matrices.shape[2:])
+    output = operations.delta_step(flat, both, value, log_decay.exp(), beta)
+    return output.mul_(key.shape[1] ** -0.5).view(inputs.value.shape).to(inputs.value.dtype)

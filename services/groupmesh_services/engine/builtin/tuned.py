@@ -67,8 +67,9 @@ class TunedRunner:
         self._may_try_graphs = is_on_gpu and self._decoder.suits_graphs
         self._lineages = itertools.count()
         self.adapters: dict[Key, FusedAdapter] = {}
-        is_recurrent = recurrent_layers(model.config)
-        self._states = RecurrentStates(model.config, device) if is_recurrent else None
+        self._states: RecurrentStates | None = None
+        if recurrent_layers(model.config):
+            self._states = RecurrentStates(model.config, device, self._decoder.operations)
         self._prefiller = Prefiller(self._decoder, self.adapters, self._states, prefix_cache_bytes)
         self._rows: list[_Row] = []
         self._suffixes, self._prefixes = KVCache(8, masked=not self._shares_prefixes), KVCache(4)

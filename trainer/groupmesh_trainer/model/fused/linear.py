@@ -9,7 +9,7 @@ from torch import Tensor
 from groupmesh_trainer.model.fused.projection import Projection
 
 
-class FusedLoraLinear(lora.Linear):
+class FusedLoraLinear(lora.Linear):  # type: ignore[misc]
     def forward(self, x: Tensor, *unused: Any, **also_unused: Any) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).to(self.base_layer.weight.dtype)
         with torch.autocast(x.device.type, enabled=False):

@@ -47,6 +47,12 @@ def test_a_task_is_scored_by_its_own_scorer_which_can_harm_nothing(score, tmp_pa
     assert score({}, "1").WhichOneof("outcome") is None
 
 
+def test_an_answer_that_makes_a_sound_scorer_raise_earns_nothing(score):
+    (row,) = rows_of("prime_factorization")
+    reward = score(row, "I do not know.")
+    assert (reward.WhichOneof("outcome"), reward.value) == ("value", 0)
+
+
 @pytest.mark.long
 @pytest.mark.timeout(1800)
 def test_every_task_pays_its_own_answers_and_scores_nonsense(score, record_property):

@@ -21,6 +21,17 @@ def _dataset(task: str, options: str) -> Any:
     return create_dataset(task, seed=0, size=1, **json.loads(options))
 
 
+def _verdict(dataset: Any, answer: str, entry: dict[str, Any]) -> dict[str, Any]:
+    """Some scorers raise on text that they cannot read. If one pays the row's own answer, that is
+    the reply's fault, and an error would spare it the comparison with its group."""
+    try:
+        return {"score": float(dataset.score_answer(answer, entry))}
+    except Exception:
+        if entry["answer"] is None or not dataset.score_answer(entry["answer"], entry):
+            raise
+        return {"score": 0.0, "unreadable": 1}
+
+
 def _score(item: dict[str, Any]) -> dict[str, Any]:
     dataset = _dataset(item["task"], json.dumps(item["options"]))
     entry = pickle.loads(base64.b64decode(item["entry"]))
@@ -30,9 +41,7 @@ def _score(item: dict[str, Any]) -> dict[str, Any]:
             for number in (0, 1):
                 os.dup2(2, number)
             try:
-                result: dict[str, Any] = {
-                    "score": float(dataset.score_answer(item["answer"], entry))
-                }
+                result = _verdict(dataset, item["answer"], entry)
             except Exception as error:
                 result = {"raised": repr(error)[:300]}
             os.write(writing, json.dumps(result).encode())

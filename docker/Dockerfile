@@ -29,8 +29,8 @@ FROM base AS gpu
 # Triton and torch.compile need these. Without nvcc, vLLM is given kernels that need none.
 RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends g++ python3-dev \
  && rm -rf /var/lib/apt/lists/*
-# vLLM needs an older transformers than the one that is pinned.
-RUN sed -i /^transformers==/d /source/constraints.txt \
+# vLLM has its own bounds on these.
+RUN sed -i '/^llguidance==/d;/^torch==/d;/^transformers==/d;/^triton==/d' /source/constraints.txt \
  && pip install --quiet --constraint /source/constraints.txt '/source[mcp,vision,vllm]'
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001

@@ -38,7 +38,7 @@ def test_the_compose_file_is_valid_and_its_options_exist():
 @pytest.mark.parametrize("python", ["3.11", "3.12"])
 def test_the_vllm_extra_resolves_with_the_gpu_images_pins(python, tmp_path, record_property):
     recipe = (ROOT / "docker/Dockerfile").read_text().partition("AS gpu")[2]
-    unpinning = re.search(r"sed -i (\S+)", recipe)[1]
+    unpinning = re.search(r"sed -i '(\S+)'", recipe)[1]
     extras = re.search(r"/source\[(.*)\]", recipe)[1].split(",")
     (tmp_path / "pins.txt").write_text(run("sed", unpinning, ROOT / "constraints.txt").stdout)
     resolved = run(

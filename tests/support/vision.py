@@ -36,7 +36,7 @@ def family_setting(folder):
 
 
 def make_vision_model(folder, kind, width=32):
-    """`sliding` is a Qwen2-VL whose attention keeps it off the tuned paths, as LLaVA's does."""
+    """`sliding` is a Qwen2-VL whose attention keeps it off the tuned path. LLaVA slides on it."""
     is_qwen = kind not in ("idefics3", "llava")
     part = "<|vision_start|><|{{ part.type }}_pad|><|vision_end|>" if is_qwen else "<image>"
     tokenizer = make_tokenizer(_TEMPLATE.replace("PART", part))

@@ -29,7 +29,7 @@ def test_the_sizes_from_a_config_are_those_of_the_model(tmp_path, seed):
     ).save_pretrained(tmp_path)
     shape = shape_of(tmp_path)
     assert shape.is_tuned
-    assert (shape.parameters, shape.linear_widths) == ask_torch._sizes(str(tmp_path), "text")
+    assert (shape.parameters, 0, shape.linear_widths) == ask_torch._sizes(str(tmp_path), "text")
 
 
 @pytest.mark.parametrize(("architecture", "targets"), [("qwen3", ["q_proj"]), ("mixtral", None)])

@@ -104,7 +104,7 @@ def test_smolvlms_tokens_are_those_of_its_processor(gallery, size):
 @torch.no_grad()
 def test_a_mixed_batch_is_sampled_as_each_row_would_be_alone(gallery, kind):
     driver, submit = driver_of(gallery)
-    assert isinstance(driver.scheduler.runner, TunedRunner) == (kind not in ("sliding", "llava"))
+    assert isinstance(driver.scheduler.runner, TunedRunner) == (kind != "sliding")
     asked = []
     for seed, text in enumerate(prompts(gallery) * 2):
         asked.append((text, submit(text, 4 + seed, seed=seed)))

@@ -152,7 +152,7 @@ check-ui: .venv/.dev .venv/.ui-check
 	$(PYTHON) -m venv --clear --without-pip .venv-oldest
 	$(UV) pip install --python .venv-oldest --resolution lowest-direct --editable . \
 	  --requirements $< --extra datasets --extra mcp --extra quantization --extra vision \
-	  'torchvision>=0.26'
+	  --extra reasoning-gym 'torchvision>=0.26'
 	$(UV) pip install --python .venv-oldest hypothesis pytest-asyncio pytest-timeout pytest-xdist
 	touch $@
 

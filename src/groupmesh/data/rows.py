@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +42,23 @@ def read_rows(
     `media` gives what stores the images and videos of a file's folder. A generated row that is
     among those `held_out` is left out.
     """
+    files = open_files(sources, header_names(columns))
+    return rows_in(files, columns, media, findings, purpose, held_out)
+
+
+def rows_in(
+    files: Iterable[DataFile],
+    columns: Columns,
+    media: Callable[[Path | None], AddMedia] = lambda folder: not_stored,
+    findings: Findings | None = None,
+    purpose: Purpose = "prompts",
+    held_out: Container[Row] = (),
+) -> Iterator[tuple[str, Row]]:
+    """Does `read_rows` for sources that are open already."""
     findings, positions, kept = findings or Findings(), itertools.count(), False
     # Files that follow each other with one name and weight are one source, as a glob's are.
     number, source = -1, None
-    for file in open_files(sources, header_names(columns)):
+    for file in files:
         if source != (source := (file.set_name, file.weight)):
             number += 1
         builder = _builder(file, columns, media(file.folder), findings, purpose)

@@ -8,10 +8,11 @@ from typing import Any
 
 from groupmesh.config import Config
 from groupmesh.config.sources import FileSet, Generated, HubDataset
-from groupmesh.data.generators import generate
+from groupmesh.data.findings import Findings
 from groupmesh.data.held_out import HeldOutRows
-from groupmesh.data.rows import read_rows
-from groupmesh.data.sources import files_of
+from groupmesh.data.layouts import header_names
+from groupmesh.data.rows import rows_in
+from groupmesh.data.sources import files_of, open_files
 from groupmesh.errors import UserError
 from groupmesh.plugins.packages import import_root, imported_files
 from groupmesh.runs.copying import held_out_from, purpose_of
@@ -43,8 +44,10 @@ def data_files(config: Config, split: str) -> Iterator[tuple[Path, dict[str, Any
 
 def _generated_lines(source: Generated, config: Config, split: str, held_out: HeldOutRows) -> str:
     purpose = purpose_of(config, split)
-    kept = {w for w, _ in read_rows([source], config.data, purpose=purpose, held_out=held_out)}
-    return "".join(f"{json.dumps(record)}\n" for where, record in generate(source) if where in kept)
+    (file,) = open_files([source], header_names(config.data))
+    lines = {where: f"{json.dumps(record)}\n" for where, record in file.records(Findings())}
+    kept = rows_in([file], config.data, purpose=purpose, held_out=held_out)
+    return "".join(lines[where] for where, _ in kept)
 
 
 def code_uploads(names: Iterable[str]) -> dict[Path, tuple[list[str], list[Path]]]:

@@ -177,8 +177,9 @@ def _prefill_mask(prefill: Prefill, window: int, is_needed: bool) -> Tensor | No
     if not (before or is_needed or 0 < window < count):
         return None
     hidden = suffix.new_full((count, before + count), -torch.inf)
-    mask = hidden.triu(before + 1)
-    return mask.add_(hidden.tril_(before - window)) if window else mask
+    if not window:
+        return hidden.triu_(before + 1)
+    return hidden.triu(before + 1).add_(hidden.tril_(before - window))
 
 
 def _attend(

@@ -78,9 +78,14 @@ class Prefiller:
 
     def cached_length(self, context: Context, last: int = 1) -> int:
         """Returns how many tokens need not be computed, given that the `last` ones must be."""
+        return self._cached(context, last)[1]
+
+    def _cached(self, context: Context, last: int) -> tuple[list[Tensor], int]:
+        """Returns the context's cached blocks, and how many of their tokens can be reused."""
+        blocks = self._blocks.find(*(context if self._recurrent else context.without_last(last)))
+        length = min(sum(block.shape[2] for block in blocks), len(context.tokens) - last)
         if not self._recurrent:
-            return self._blocks.length_of(*context.without_last(last))
-        length = min(self._blocks.length_of(*context), len(context.tokens) - last)
+            return blocks, length
         scope, tokens = context.scope, context.tokens[:length]
         kept = (known.tokens for known in self._states if known.scope == scope)
         starts = (
@@ -88,7 +93,7 @@ class Prefiller:
             for known in kept
             if known[-8:] == tokens[: len(known)][-8:] and known == tokens[: len(known)]
         )
-        return max(starts, default=0)
+        return blocks, max(starts, default=0)
 
     def compute(
         self,
@@ -149,11 +154,9 @@ class Prefiller:
         prefix = start.span if start else self._decoder.empty_span(0)
         given = prefix.shape[2]
         suffix = self._decoder.empty_span(len(context.tokens) - given)
-        known = max(self.cached_length(context, last), given)
-        if known > given:
-            sought = context if self._recurrent else context.without_last(last)
-            blocks = self._blocks.find(*sought)[given // BLOCK :]
-            found = torch.cat(blocks, 2)[:, :, given % BLOCK :]
+        blocks, cached = self._cached(context, last)
+        if (known := max(cached, given)) > given:
+            found = torch.cat(blocks[given // BLOCK :], 2)[:, :, given % BLOCK :]
             suffix[:, :, : known - given] = found[:, :, : known - given]
         return Prefill(prefix, suffix, len(context.tokens) - known)
 

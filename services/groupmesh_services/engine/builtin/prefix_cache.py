@@ -24,10 +24,6 @@ class PrefixCache:
         """Returns the blocks of the cached prefix of `tokens`."""
         return self._walk(scope, tokens, None)
 
-    def length_of(self, scope: Hashable, tokens: Sequence[Hashable]) -> int:
-        """Returns the length of the cached prefix of `tokens`."""
-        return sum(block.shape[2] for block in self.find(scope, tokens))
-
     def store(
         self, scope: Hashable, tokens: Sequence[Hashable], read: Callable[[int], Tensor]
     ) -> None:

@@ -57,7 +57,6 @@ class TunedRunner:
     def __init__(
         self, model: Any, device: torch.device, prefix_cache_bytes: int, axes: int = 1
     ) -> None:
-        self._axes = axes
         kind = LlamaDecoder if is_plain_decoder(model.config) else TransformersDecoder
         self._decoder: Decoder = kind(model, device, axes)
         self.parameters_in_model = [self._decoder.embedding_name]  # A vision family looks at it.
@@ -175,7 +174,9 @@ class TunedRunner:
                 )
             job.cached_tokens = len(job.prompt) - computed.pop(prompt, 0) - computed.pop(prefix, 0)
             if prompt not in after:
-                after[prompt] = int(positions(job.prompt, job.encoded, self._axes).max()) + 1
+                after[prompt] = (
+                    int(positions(job.prompt, job.encoded, self._decoder.axes).max()) + 1
+                )
             self._rows.append(_Row(prompt, prefix, ends[prompt], after[prompt], [], prompt))
         longest = max(job.full_length - len(job.prompt) for job in jobs)
         self._suffixes.extend([suffixes[prompt] for prompt in prompts], min(longest, _SPARE_LENGTH))

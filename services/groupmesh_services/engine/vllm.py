@@ -29,7 +29,7 @@ from groupmesh.v1.types_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Pol
 from groupmesh.vision.catalogue import TEXT_ONLY, family_of
 from groupmesh_services.engine.policies import is_adapter
 from groupmesh_services.engine.vllm_images import VllmImages
-from groupmesh_services.engine.vllm_process import VllmProcess, spares_the_head
+from groupmesh_services.engine.vllm_process import VllmProcess, adapted_layers
 from groupmesh_services.server.statuses import Refusal
 
 log = logging.getLogger(__name__)
@@ -48,9 +48,7 @@ class VllmEngine(Engine):
         family = family_of(model, config.vision.family)
         self._images = VllmImages(model, family) if family else None
         self._process = None if settings.urls else VllmProcess(model, config, index, family)
-        may_score = not config.trainer.lora or (
-            self._process and spares_the_head(model) and not family
-        )
+        may_score = not config.trainer.lora or (self._process and adapted_layers(model, family))
         self.features = FEATURES if may_score else FEATURES - {"prompt_logprobs"}
         self._url = (
             settings.urls[index].rstrip("/").removesuffix("/v1") if settings.urls else "http://vllm"

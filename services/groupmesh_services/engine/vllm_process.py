@@ -80,10 +80,10 @@ def _without_flashinfer(gpu: str, given: list[str]) -> list[str]:
     return arguments
 
 
-def spares_the_head(model: Path) -> bool:
-    """Tells if vLLM can be told which layers take adapters. Otherwise it prepares the output layer
-    for them too, and then dies of a request for a prompt's logprobs."""
-    return model_json(model).get("model_type") in _ADAPTED
+def adapted_layers(model: Path, family: Family | None) -> tuple[str, ...]:
+    """Returns the layers that take adapters, if they are known. Otherwise vLLM prepares the output
+    layer for them too, and then dies of a request for a prompt's logprobs."""
+    return () if family else _ADAPTED.get(model_json(model).get("model_type", ""), ())
 
 
 def serve_arguments(
@@ -116,8 +116,8 @@ def serve_arguments(
         rank = next((rank for rank in _LORA_RANKS if rank >= lora.rank), lora.rank)
         slots = rollout.max_staleness + 2
         arguments += ["--enable-lora", f"--max-lora-rank={rank}", f"--max-loras={slots}"]
-        if spares_the_head(model) and not family:
-            arguments += ["--lora-target-modules", *_ADAPTED[model_json(model)["model_type"]]]
+        if layers := adapted_layers(model, family):
+            arguments += ["--lora-target-modules", *layers]
         if "--max-loras" not in given:
             # Also room for the four idle ones that `Policies` keeps. vLLM reads an adapter that it
             # has evicted from the disk again, and dies if the trainer has deleted it.

@@ -1,11 +1,10 @@
 """The `environment` key."""
 
-import re
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
-from groupmesh.config.section import FilePath, Positive, Section, Text, absolute, checked_options
+from groupmesh.config.section import FilePath, Positive, Section, Text, checked_options, in_file
 from groupmesh.errors import suggest
 
 
@@ -42,7 +41,6 @@ BUILT_IN: dict[str, type[Section]] = {
     "openenv": OpenEnvOptions,
     "verifiers": VerifiersOptions,
 }
-_CLASS = re.compile(r"(?P<file>.+\.py)(?P<name>:\w+)")
 
 
 class Environment(Section):
@@ -59,8 +57,8 @@ class Environment(Section):
     def _resolve(self, info: ValidationInfo) -> Self:
         if self.name in BUILT_IN:
             self.options = checked_options(BUILT_IN[self.name], self.options, info)
-        elif match := _CLASS.fullmatch(self.name):
-            self.name = absolute(match["file"], info) + match["name"]
+        elif own := in_file(self.name, info):
+            self.name = own
         else:
             advice = f"{suggest(self.name, BUILT_IN)}, or file.py:Class"
             raise ValueError(f"unknown environment {self.name!r}. {advice}")

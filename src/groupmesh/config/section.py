@@ -1,6 +1,7 @@
 """What every part of the config has in common."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -116,3 +117,9 @@ Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_not_boolean)]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_not_boolean)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
 NotNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
+
+
+def in_file(name: str, info: ValidationInfo) -> str | None:
+    """Returns `file.py:name` with the file's whole path, or None for any other form."""
+    match = re.fullmatch(r"(.+\.py)(:\w+)", name)
+    return absolute(match[1], info) + match[2] if match else None

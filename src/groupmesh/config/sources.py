@@ -15,14 +15,13 @@ from groupmesh.config.section import (
     Positive,
     Section,
     Text,
-    absolute,
     as_list,
+    in_file,
 )
 
 SEEDS, REASONING_GYM = "seeds", "reasoning_gym"
 #: In a prompt, it stands for an environment's first observation.
 OBSERVATION = "{observation}"
-_FUNCTION = re.compile(r"(?P<file>.+\.py)(?P<name>:\w+)")
 # The first seed and the number of rows, for each split.
 _USUAL = {"train": (0, 4096), "eval": (10**9, 128)}
 
@@ -68,8 +67,8 @@ class Generated(_Named):
 
     @model_validator(mode="after")
     def _resolve(self, info: ValidationInfo) -> Self:
-        if match := _FUNCTION.fullmatch(self.generator):
-            self.generator = absolute(match["file"], info) + match["name"]
+        if function := in_file(self.generator, info):
+            self.generator = function
         elif self.generator != SEEDS and not self.is_reasoning_gym:
             raise KeyProblem("generator", "should be reasoning_gym:TASK, file.py:function or seeds")
         for key in {"seed", "size"} if self.is_reasoning_gym else {"seed"}:

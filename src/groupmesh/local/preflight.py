@@ -46,9 +46,8 @@ def check_trainable(config: Config) -> None:
 
 
 def check_quantization(config: Config, folder: Path, engine: str) -> None:
-    stored, trainer = stored_quantization(folder), config.trainer
-    if stored and trainer.quantization:
-        raise UserError(f"trainer.quantization: the checkpoint is already quantized, with {stored}")
+    trainer = config.trainer
+    stored = stored_quantization(folder, nf4=bool(trainer.quantization))
     if stored and not trainer.lora and engine == "vllm":
         raise UserError(
             f"trainer.lora: vLLM keeps this model in {stored}, and so cannot load all its weights "

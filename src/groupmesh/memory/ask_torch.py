@@ -41,7 +41,7 @@ def _sizes(folder: str, inputs: str) -> tuple[int, int, Counter[str]]:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
     from transformers.pytorch_utils import Conv1D
 
-    from groupmesh.models.experts import expert_modules
+    from groupmesh.models.experts import expert_parameters
 
     loader = AutoModelForCausalLM if inputs == "text" else AutoModelForImageTextToText
     try:
@@ -54,8 +54,11 @@ def _sizes(folder: str, inputs: str) -> tuple[int, int, Counter[str]]:
     for name, layer in model.get_decoder().named_modules():
         if type(layer) in (torch.nn.Linear, Conv1D) and layer is not model.get_output_embeddings():
             widths[name.rpartition(".")[2]] += sum(layer.weight.shape)
-    experts = sum(p.numel() for part in expert_modules(model).values() for p in part.parameters())
-    return sum(parameter.numel() for parameter in model.parameters()), experts, widths
+    return (
+        sum(parameter.numel() for parameter in model.parameters()),
+        expert_parameters(model),
+        widths,
+    )
 
 
 def _answer(question: str, *arguments: str) -> dict[str, Any]:

@@ -19,6 +19,10 @@ def expert_modules(model: Any) -> dict[str, Any]:
     return {n: m for n, m in modules if n.endswith(".experts") and hasattr(m, "num_experts")}
 
 
+def expert_parameters(model: Any) -> int:
+    return sum(p.numel() for module in expert_modules(model).values() for p in module.parameters())
+
+
 @contextmanager
 def recording_choices(experts: Sequence[Any]) -> Iterator[list[Tensor]]:
     """Yields a list that gains the chosen experts, [tokens, k], as each layer runs."""

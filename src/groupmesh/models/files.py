@@ -35,8 +35,9 @@ def model_limits(folder: Path) -> ModelLimits:
     return ModelLimits(settings.get("vocab_size") or 2**31, context)
 
 
-def stored_quantization(folder: Path) -> str | None:
-    """Returns how the checkpoint is quantized, if it is, and refuses what cannot be unpacked."""
+def stored_quantization(folder: Path, *, nf4: bool = False) -> str | None:
+    """Returns how the checkpoint is quantized, if it is. It refuses what cannot be unpacked, and
+    one that is to be quantized again."""
     stored = model_json(folder).get("quantization_config")
     method: str | None = stored.get("quant_method") if stored else None
     if stored and method not in ("mxfp4", "fp8"):
@@ -44,6 +45,8 @@ def stored_quantization(folder: Path) -> str | None:
             f"model: {folder} is quantized with {method!r:.40}. Name the model that it was made "
             "from. To save memory, set trainer.quantization to nf4"
         )
+    if method and nf4:
+        raise UserError(f"trainer.quantization: the checkpoint is already quantized, with {method}")
     return method
 
 

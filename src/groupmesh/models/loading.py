@@ -54,9 +54,7 @@ def load_model(
 ) -> Any:
     """Loads in eval mode: dropout would make the trainer's logprobs differ from the sampler's."""
     options: dict[str, Any] = {}
-    if method := stored_quantization(folder):  # Their kernels have no gradient.
-        if nf4:
-            raise UserError(f"trainer.quantization: the checkpoint is already in {method}")
+    if method := stored_quantization(folder, nf4=nf4):  # Their kernels have no gradient.
         kind = transformers.Mxfp4Config if method == "mxfp4" else transformers.FineGrainedFP8Config
         options["quantization_config"] = kind(dequantize=True)
     elif nf4:

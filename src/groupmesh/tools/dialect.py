@@ -19,7 +19,7 @@ _CALL = ToolCall(_PROBE.name, {"text": "a b"})
 _RESULT = "probe result"
 
 
-def call_entry(call: ToolCall, identifier: str) -> dict[str, Any]:
+def call_entry(call: ToolCall, identifier: str | None) -> dict[str, Any]:
     """Builds an item of a message's `tool_calls`, as chat templates take it."""
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": identifier, "type": "function", "function": function}

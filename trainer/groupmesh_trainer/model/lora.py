@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from groupmesh.config.schema import Lora
 from groupmesh.errors import UserError, suggest
 from groupmesh.models.architecture import is_plain_decoder
-from groupmesh.models.experts import expert_modules
+from groupmesh.models.experts import expert_modules, expert_parameters
 from groupmesh.process.entry import warn_user
 
 
@@ -71,8 +71,7 @@ def add_adapter(model: Any, lora: Lora, encoder: Collection[str], fuse: bool) ->
                 f"trainer.lora.targets: no layer is {target!r}. {suggest(target, kinds)}"
             )
     if experts := expert_modules(model):
-        count = sum(p.numel() for module in experts.values() for p in module.parameters())
-        share = count / model.num_parameters()
+        share = expert_parameters(model) / model.num_parameters()
         warn_user(
             f"LoRA leaves the experts and their routers as they are, such as "
             f"{next(iter(experts))}. They hold {share:.0%} of the weights. Set trainer.lora to "

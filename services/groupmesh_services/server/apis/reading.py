@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from groupmesh.config.algorithm import MAX_TOP_LOGPROBS
 from groupmesh.formats.json_text import strict_json
 from groupmesh.media.intake import Intake, kind_of, text_of
+from groupmesh.tools import ToolCall, dialect
 from groupmesh_services.server.statuses import Refusal
 
 Json = dict[str, Any]
@@ -112,7 +113,7 @@ def call_entry(where: str, identifier: str | None, name: str, arguments: Any) ->
         value = strict_json(arguments or "{}") if isinstance(arguments, str) else arguments
     except ValueError as error:
         raise bad(where, f"arguments: {error}") from None
-    return {"id": identifier, "type": "function", "function": {"name": name, "arguments": value}}
+    return dialect.call_entry(ToolCall(name, value), identifier)
 
 
 def function_tool(name: str, description: str, parameters: Json | None, strict: bool) -> Json:

@@ -12,7 +12,7 @@ UV := $(BIN)/uv --quiet
 .PHONY: demo test lint proto check-proto promises docs bench bench-learning bench-skills \
   check-runs check-pretend-gpu check-memory check-docs check-journeys check-methods \
   check-vllm check-environments check-models check-plan-execute chaos check-clients check-deploy check-doctor check-ui \
-  bench-gpu check-gpu gpu-wheels rehearse-gpu test-oldest
+  check-scale check-cluster check-tinker bench-gpu check-gpu gpu-wheels rehearse-gpu test-oldest
 
 demo: .venv/.base
 	$(BIN)/groupmesh demo
@@ -118,6 +118,18 @@ check-clients: .venv/.dev .venv-clients/.installed
 check-deploy: .venv/.dev
 	scripts/install-deploy-tools .venv-deploy
 	PATH=$$PATH:$(CURDIR)/.venv-deploy/bin $(BIN)/pytest --verbose -m long tests/deploy
+
+check-scale: .venv/.dev
+	$(BIN)/pytest --verbose -m "" tests/scale
+	$(BIN)/python -m benchmarks.scale
+
+check-cluster: .venv/.dev .venv-minio/.installed
+	PATH=$$PATH:$(CURDIR)/.venv-minio/bin $(BIN)/pytest --verbose -m long tests/cluster
+
+.venv-minio/.installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-minio --channel conda-forge \
+	  minio-server minio-client
+	touch $@
 
 check-doctor: .venv/.dev
 	$(BIN)/pytest --verbose -m "" tests/looking/test_doctor.py

@@ -186,7 +186,7 @@ class Client:
             if not copy_start(config, copy := Path(scratch, "start")):
                 return None
             if not (copy / SETTINGS).exists():
-                raise UserError("start_from: has full weights, and a mesh trains only adapters")
+                raise UserError("start_from: full weights are not uploaded. Name a run on the mesh")
             return self._upload([copy / SETTINGS, copy / MATRICES])
 
     def _upload_rows(self, file: Path, config: Config, findings: Findings, purpose: Purpose) -> str:

@@ -87,7 +87,7 @@ def trained(request, tmp_path_factory):
     groupmesh("export", project.run, folder / "adapter", "--adapter")
     groupmesh("export", project.run, folder / "merged")
     kept, learner = resolve_reference(str(project.run)), make_learner(model)
-    learner.policy.restore(weights_file(kept.weights, pb.WEIGHTS_KIND_LORA))
+    learner.policy.restore([weights_file(kept.weights, pb.WEIGHTS_KIND_LORA)])
     return SimpleNamespace(
         name=request.param, kind=kind, model=model, project=project, said=said, learner=learner
     )

@@ -12,8 +12,8 @@ from torch.distributed import distributed_c10d as c10d
 from groupmesh_trainer.algorithms.aggregation import MODES
 from groupmesh_trainer.data.advantages import with_advantages
 from groupmesh_trainer.data.from_groups import to_samples
+from groupmesh_trainer.distributed.parts import local_part, place_of, whole
 from groupmesh_trainer.distributed.ranks import Ranks
-from groupmesh_trainer.distributed.sharding import local_part, own_rows, whole
 from groupmesh_trainer.loop.learner import Learner
 from tests.support.builders import make_config, random_groups
 from tests.support.models import make_model
@@ -51,10 +51,8 @@ def make_learner(model, ranks=None, **dotted):
         item for model, _ in learner.models for item in model.parameters.items()
     ):
         if "lora_B" in name or (parameter.shape[0] == 1 and "lm_head" in name):
-            rows = own_rows(parameter, ranks or Ranks(CPU))
-            local_part(parameter.data).copy_(
-                0.05 * torch.randn(parameter.shape)[rows.start : rows.stop]
-            )
+            values = 0.05 * torch.randn(parameter.shape)
+            local_part(parameter.data).copy_(values[place_of(parameter)])
     return learner
 
 
@@ -105,12 +103,11 @@ def seeded_run(model, weights, ranks=None, **layout):
     """Returns three steps' metrics, and a projection of how far each tensor has moved."""
     settings = CASES["epochs"] | CASES["extra terms"] | CASES.get(weights, {}) | layout
     settings |= {"trainer__learning_rate": 0.003, "trainer__max_grad_norm": 1}
-    learner = Learner(make_config(model, **settings), ranks := ranks or Ranks(CPU))
+    learner = Learner(make_config(model, **settings), ranks or Ranks(CPU))
     parameters = learner.policy.parameters
     for name, parameter in parameters.items():
         if "lora" in name:
-            rows = own_rows(parameter, ranks)
-            local_part(parameter.data).copy_(seeded(name, parameter.shape)[rows.start : rows.stop])
+            local_part(parameter.data).copy_(seeded(name, parameter.shape)[place_of(parameter)])
     before = {name: whole(p.detach()).clone() for name, p in parameters.items()}
     batches = [random_groups(seed=n, first_slot=4 * n) for n in range(3)]
     steps = lead(learner, lambda: list(map(learner.learn, batches)))

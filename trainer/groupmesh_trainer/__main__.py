@@ -46,7 +46,7 @@ async def main() -> None:
             if not claim.run.name:
                 continue
             try:
-                await Node(stub, site, claim.run, claim.launch).take_part()
+                await Node(stub, site, claim).take_part()
             except asyncio.CancelledError:
                 leaving = KeepRunRequest(
                     run=claim.run.name, host=site.host, launch=claim.launch, leave=True

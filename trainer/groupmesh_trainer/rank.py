@@ -11,6 +11,7 @@ from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.process import heartbeat, tracing
 from groupmesh.process.entry import run_process
 from groupmesh.runs.directory import RunDirectory
+from groupmesh.runs.mirror import pull_inputs
 
 log = logging.getLogger(__name__)
 # Unless the run has ended, a rank that stops asks torchrun to start it again.
@@ -27,7 +28,7 @@ def train(arguments: argparse.Namespace) -> bool:
     from groupmesh.runs.evaluation import Evaluator
     from groupmesh_trainer.checkpoint.saver import disk_errors
     from groupmesh_trainer.distributed.ranks import Ranks
-    from groupmesh_trainer.elastic.neighbour import watch_neighbour
+    from groupmesh_trainer.elastic.neighbour import watch_ranks
     from groupmesh_trainer.elastic.store import CoordinatorStore
     from groupmesh_trainer.loop.accounting import TooManyFailures
     from groupmesh_trainer.loop.leader import Leader
@@ -35,18 +36,23 @@ def train(arguments: argparse.Namespace) -> bool:
     from groupmesh_trainer.loop.link import Fenced, Link
 
     directory = RunDirectory(Path(arguments.directory))
-    config = (run := directory.read()).config
+    link = Link(arguments.coordinator, arguments.run, arguments.gateway, arguments.own_engines)
+    try:
+        pull_inputs(directory)
+        config = (run := directory.read()).config
+    except UserError as error:
+        link.finish(str(error), user_error=True)
+        raise
     local_rank = int(os.environ["LOCAL_RANK"])
     ranks = Ranks(pick_device(local_rank), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     log.info("rank %d of %d", ranks.rank, ranks.count)
-    link = Link(arguments.coordinator, arguments.run, arguments.gateway)
     # Nothing listens on the port, but it is new for each round of the rendezvous.
     meeting = "/".join(
         os.environ[name] for name in ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT")
     )
     store = CoordinatorStore(arguments.coordinator, arguments.run, f"{meeting}/")
-    if ranks.count > config.trainer.processes:
-        watch_neighbour(store, ranks.rank, ranks.count, config.recovery.deadline)
+    if ranks.count > 1:
+        watch_ranks(store, ranks.rank, ranks.count, config.recovery.deadline)
     try:
         if ranks.device.type == "cuda" and ranks.device.index != local_rank:
             raise UserError("trainer.processes: each process needs a GPU of its own")
@@ -92,6 +98,7 @@ def main() -> None:
     services = ("coordinator", "gateway", "agent-loop", "reward")
     for name in (*services, "run", "directory", "heartbeats"):
         parser.add_argument(f"--{name}", required=True)
+    parser.add_argument("--own-engines", action="store_true")
     arguments = parser.parse_args()
     heartbeat.beat_from_a_thread(
         f"{arguments.heartbeats}/rank-{os.environ['LOCAL_RANK']}-{os.getpid()}"

@@ -1,28 +1,37 @@
 """The trainer has four verbs: `forward`, `forward_backward`, `optim_step` and `save`."""
 
 import logging
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch.distributed import ReduceOp
 
 from groupmesh.config import Config
 from groupmesh.config.algorithm import Algorithm
+from groupmesh.config.parallelism import Layout
+from groupmesh.formats.object_store import MANIFEST, evict, push
 from groupmesh.memory.sizing import default_micro_batch_tokens
 from groupmesh.models.loading import one_thread
+from groupmesh.runs.adapters import SETTINGS
 from groupmesh.runs.checkpoints import Checkpoint
 from groupmesh.v1.types_pb2 import PolicyVersion
 from groupmesh_trainer.algorithms import Totals
 from groupmesh_trainer.checkpoint.saver import Saver, whole_or_absent
 from groupmesh_trainer.data import batching
 from groupmesh_trainer.data.sample import Branch, Column, Sample
+from groupmesh_trainer.distributed.progress import among_collectives
 from groupmesh_trainer.distributed.ranks import Ranks
+from groupmesh_trainer.distributed.sharding import Grid
 from groupmesh_trainer.model.optimizer import Optimizer
 from groupmesh_trainer.model.policy import Policy
 from groupmesh_trainer.objective import Metrics, check_columns, micro_batch_loss, value_loss
 from groupmesh_trainer.plugins import load_plugins
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 _FILLER = Sample((Branch((0,), (0, 0), (1,)),))
 
@@ -37,17 +46,22 @@ class Trainer:
     def __init__(self, config: Config, ranks: Ranks) -> None:
         load_plugins(config.algorithm)
         self.config, self.ranks = config, ranks
+        self.layout = Layout.of(config.trainer, ranks.count)
+        grid = Grid(self.layout, ranks.device.type) if config.trainer.shard else None
         with one_thread():
-            self.policy = policy = Policy(config, ranks)
+            self.policy = policy = Policy(config, ranks, grid)
             self.optimizer = Optimizer(policy, config.trainer)
             #: The policy with its optimizer, and then the critic with its own.
             self.models = [(policy, self.optimizer)]
             if config.algorithm.critic:
-                critic = Policy(config, ranks, critic=True)
+                critic = Policy(config, ranks, grid, critic=True)
                 self.models.append((critic, Optimizer(critic, config.trainer)))
         path = "FlashAttention" if policy.flash else "packing" if policy.packed else "padding"
         log.info("training on %s in %s, with %s", policy.device, policy.dtype, path)
         self.saver = Saver(self.models, config.trainer.keep_checkpoints)
+        if grid:
+            log.info("the ranks are %s", self.layout)
+            ranks.barrier()  # FSDP's own groups would not wait long for a rank that still loads.
 
     def forward(
         self,
@@ -62,8 +76,7 @@ class Trainer:
         `critic`, they are the values of the states before the targets."""
         if reference and not (self.config.trainer.lora or self.config.algorithm.needs_reference):
             raise ValueError("with all weights, only algorithm.kl_coef keeps a reference model")
-        shares = batching.by_rank(samples, self.ranks.count)
-        parts = self.ranks.scatter(self._forward, shares, reference, greedy, critic)
+        parts = self._scatter(self._forward, samples, reference, greedy, critic)
         return [column for part in parts for column in part]
 
     def forward_backward(
@@ -80,8 +93,7 @@ class Trainer:
         if totals is None:
             counts = [sum(map(bool, sample.columns["weights"])) for sample in samples]
             totals = Totals(tokens=sum(counts), sequences=sum(map(bool, counts)))
-        shares = batching.by_rank(samples, self.ranks.count)
-        parts = self.ranks.scatter(self._forward_backward, shares, algorithm, totals, critic)
+        parts = self._scatter(self._forward_backward, samples, algorithm, totals, critic)
         metrics = Metrics(*parts)
         # Their parts add up, and each call counts once.
         for name in ("value_loss",) if critic else ("loss", "kl_loss"):
@@ -106,9 +118,13 @@ class Trainer:
 
     def publish(self, folder: Path, version: PolicyVersion) -> PolicyVersion:
         """Writes the weights for engines. Full weights are rounded to the engines' precision."""
-        tensors = self.ranks.broadcast(self._gather_weights)[0]
         with whole_or_absent(folder):
-            return self.policy.write(folder, version, tensors)
+            written = self.ranks.broadcast(self._write_weights, folder)
+            sealed = self.policy.seal(folder, version, dict(ChainMap(*written)))
+            for file in (folder / SETTINGS, folder / MANIFEST):
+                if file.exists():
+                    push(file)
+            return sealed
 
     def offload(self) -> None:
         """Moves every rank's state off its GPU, for an engine that shares it. Saving works
@@ -118,6 +134,16 @@ class Trainer:
     def reload(self) -> None:
         self.ranks.broadcast(self._reload)
 
+    def _scatter(
+        self, method: Callable[..., T], samples: Sequence[Sample], *common: Any
+    ) -> list[T]:
+        """Gives each rank its share. Tensor-parallel neighbours have the same, and one result."""
+        shares, each = batching.by_rank(samples, self.layout.data), self.layout.tensor
+        return self.ranks.scatter(method, [s for s in shares for _ in range(each)], *common)[::each]
+
+    def _waiting_on_shards(self) -> AbstractContextManager[None]:
+        return among_collectives() if self.policy.grid else nullcontext()
+
     # Every rank runs the methods below, when rank 0 asks it to.
 
     @torch.no_grad()
@@ -126,10 +152,12 @@ class Trainer:
     ) -> list[Column]:
         self._reload()
         columns: list[Column] = []
+        model = self.models[critic][0]
         for batch in self._micro_batches(samples):
-            log_probs, _ = self.models[critic][0].log_probs(batch or [_FILLER], reference, greedy)
+            with self._waiting_on_shards():
+                log_probs = model.log_probs(batch or [_FILLER], reference, greedy)[0].cpu()
             if batch:
-                columns += [part.tolist() for part in log_probs.cpu().split(list(map(len, batch)))]
+                columns += [part.tolist() for part in log_probs.split(list(map(len, batch)))]
         return columns
 
     def _forward_backward(
@@ -141,14 +169,17 @@ class Trainer:
             optimizer.clear()
         optimizer.is_accumulating, metrics = True, Metrics()
         for batch in self._micro_batches(samples):
-            outputs = model.log_probs(
-                batch or [_FILLER],
-                entropy_gradient=algorithm.entropy_coef > 0,
-                top_tokens=bool(algorithm.score_centering) and not critic,
-            )
-            optimizer.accumulate(
-                loss(batch, outputs, algorithm, totals, metrics) if batch else 0 * outputs[0].sum()
-            )
+            with self._waiting_on_shards():
+                outputs = model.log_probs(
+                    batch or [_FILLER],
+                    entropy_gradient=algorithm.entropy_coef > 0,
+                    top_tokens=bool(algorithm.score_centering) and not critic,
+                )
+                optimizer.accumulate(
+                    loss(batch, outputs, algorithm, totals, metrics)
+                    if batch
+                    else 0 * outputs[0].sum()
+                )
             if not critic:
                 model.current.routing.count(batch)
         for measured in model.current.routing.take():
@@ -164,12 +195,13 @@ class Trainer:
             prompt = max((len(b.prompt) for sample in samples for b in sample.branches), default=0)
             default = default_micro_batch_tokens(prompt, policy.device.type, policy.dtype.itemsize)
             own = batching.by_tokens(samples, settings.micro_batch_tokens or default, policy.packed)
-        most = self.ranks.all_reduce(torch.tensor(len(own)), ReduceOp.MAX) if policy.sharded else 0
+        most = self.ranks.all_reduce(torch.tensor(len(own)), ReduceOp.MAX) if policy.grid else 0
         return own + [[] for _ in range(int(most) - len(own))]
 
     def _optim_step(self, learning_rate: float, critic: bool) -> float:
         self._reload()
-        return self.models[critic][1].apply(learning_rate)
+        with self._waiting_on_shards():
+            return self.models[critic][1].apply(learning_rate)
 
     def _save(self, folder: Path, version: PolicyVersion) -> None:
         self.saver.start(folder, version)
@@ -178,9 +210,15 @@ class Trainer:
         self._reload()
         self.saver.restore(checkpoint)
 
-    def _gather_weights(self) -> dict[str, torch.Tensor]:
+    def _write_weights(self, folder: Path) -> dict[str, str]:
         self._reload()
-        return self.policy.gather(exact=False)
+        with self._waiting_on_shards():
+            tensors = self.policy.gather(exact=False)
+        for name in (digests := self.policy.write(folder, tensors)):
+            push(folder / name)
+            if self.ranks.rank:
+                evict(folder / name)
+        return digests
 
     def _offload(self) -> None:
         if self.policy.device.type == "cpu" or self.policy.offload.is_away:

@@ -19,7 +19,9 @@ from groupmesh.agents.episode import Kit
 from groupmesh.agents.record import Budget, TokenRecord, Watch
 from groupmesh.config import Config
 from groupmesh.errors import UserError, suggest
+from groupmesh.formats.object_store import key_of, uri_of
 from groupmesh.media.intake import Intake
+from groupmesh.media.marks import marks_of
 from groupmesh.media.store import MediaStore
 from groupmesh.models.chat import ChatFormat
 from groupmesh.models.files import locate_model, model_limits
@@ -139,6 +141,7 @@ class EpisodeRunner:
         """Gives a training group its trajectories."""
         config, name = self.kit.config, secrets.token_hex(8)
         if config.algorithm.is_supervised:
+            await self._fetch_media(group.prompt)
             group.trajectories.append(self._demonstration(group.prompt))
             return
         size = len(group.seeds)
@@ -147,6 +150,11 @@ class EpisodeRunner:
         if config.teacher:
             assert isinstance(self.model, ManyStub)
             await add_teacher_logprobs(group, self.model, config.teacher.model, f"{name}-teacher")
+
+    async def _fetch_media(self, prompt: pb.Prompt) -> None:
+        if (intake := self.kit.intake) and key_of(intake.store.folder):
+            texts = [{"content": m.content} for m in (*prompt.messages, *prompt.target)]
+            await asyncio.to_thread(intake.store.fetch, marks_of(texts))
 
     def _demonstration(self, prompt: pb.Prompt) -> pb.Trajectory:
         trajectory = self._demonstrations.of(prompt)
@@ -178,6 +186,7 @@ class EpisodeRunner:
             raise UserError(
                 f"prompt {spec.prompt.id}: no agent is {name!r}. {suggest(name, self.agents)}"
             )
+        await self._fetch_media(spec.prompt)
         trajectory = pb.Trajectory()
         attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": name}
         with tracing.span(f"invoke_agent {name}", spec.traceparent, attributes) as span:
@@ -241,7 +250,7 @@ class EpisodeRunner:
             group=spec.group,
             group_size=spec.group_size,
             model=kit.config.model,
-            media_uri=kit.intake.store.folder.as_uri() if kit.intake else "",
+            media_uri=uri_of(kit.intake.store.folder) if kit.intake else "",
         )
         budget = Budget(kit.config.rollout.prompt_length, self.context_length)
         record = TokenRecord(trajectory, first, budget, generate)

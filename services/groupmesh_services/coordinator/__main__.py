@@ -1,11 +1,13 @@
 """The coordinator. GROUPMESH_REDIS_URL names its Redis, which keeps the password out of `ps`."""
 
+import asyncio
 import os
-from pathlib import Path
+from contextlib import suppress
 
 from redis.asyncio import BlockingConnectionPool, Redis
 
 from groupmesh.errors import UserError
+from groupmesh.formats import object_store
 from groupmesh.process.entry import run_service
 from groupmesh.rpc.credentials import own_token
 from groupmesh_services.coordinator.gauges import Gauges
@@ -22,7 +24,9 @@ from groupmesh_services.server.serving import argument_parser, serve
 
 async def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--storage", type=Path, help="the folder of teams and their runs")
+    parser.add_argument(
+        "--storage", help="for teams and their runs: a folder, or s3://BUCKET/PREFIX"
+    )
     parser.add_argument(
         "--models", nargs="+", default=[], help="the base models that runs may name"
     )
@@ -32,13 +36,18 @@ async def main() -> None:
     arguments = parser.parse_args()
     if not (url := os.environ.get("GROUPMESH_REDIS_URL")):
         raise UserError("GROUPMESH_REDIS_URL is not set")
-    if arguments.storage:
-        arguments.storage.mkdir(parents=True, exist_ok=True)
+    storage = object_store.location(arguments.storage) if arguments.storage else None
+    object_store.fail_in_outages()  # Callers wait, and threads stay free for other work.
+    if storage:
+        with suppress(object_store.StoreUnavailable):  # Wrong credentials are said at once.
+            await asyncio.to_thread(object_store.exists, storage / "teams.json")
+        storage.mkdir(parents=True, exist_ok=True)
     redis = Redis.from_pool(BlockingConnectionPool.from_url(url, max_connections=64))
-    state = State(redis, arguments.storage, arguments.models, arguments.teachers)
+    state = State(redis, storage, arguments.models, arguments.teachers)
     guard = Guard(own_token(), state.registry.look_up)
     servicers = [service(state) for service in (Runs, Work, Training, Rendezvous, Teams)]
-    jobs = [state.events.listen(), *([state.keep_restored()] if arguments.storage else [])]
+    jobs = [state.events.listen(), *([state.keep_restored()] if storage else [])]
+    jobs += [state.registry.keep_fresh()] if state.registry.is_remote else []
     await serve(arguments, guard, application(guard, Gauges(state).refresh), servicers, *jobs)
 
 

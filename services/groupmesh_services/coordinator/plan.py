@@ -14,6 +14,7 @@ from groupmesh.runs.directory import RunDirectory
 from groupmesh.v1.types_pb2 import Group, Sampling, Segment, Trajectory
 from groupmesh.v1.work_pb2 import STAGE_SAMPLE, Lease
 from groupmesh.vision.patches import places_of
+from groupmesh_services.coordinator.spill import Spill
 from groupmesh_services.coordinator.store import Destination
 from groupmesh_services.server.statuses import require
 
@@ -29,13 +30,15 @@ class RunPlan:
     schedule: Schedule
     #: How often a resume has changed the config.
     revision: int
+    spill: Spill
 
     @classmethod
     def load(cls, directory: RunDirectory) -> "RunPlan":
         run = directory.read()
         rows = IndexedSnapshot(directory.train_rows)
         schedule = Schedule(rows, run.dataset_digest, run.config.seed, run.first_slot)
-        return cls(run.config, run.config.model_dump_json(), rows, schedule, len(run.changes))
+        spill, text = Spill(directory.root.resolve(), run.config), run.config.model_dump_json()
+        return cls(run.config, text, rows, schedule, len(run.changes), spill)
 
     def slots_through(self, step: int) -> int:
         return min(step, self.config.trainer.steps) * self.config.rollout.prompts_per_step

@@ -1,8 +1,11 @@
 """Teams and the hashes of their tokens. They live in a file, which Redis's loss leaves alone."""
 
+import asyncio
 import fcntl
 import hashlib
+import math
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +13,7 @@ from typing import Any
 
 import grpc
 
+from groupmesh.formats import object_store
 from groupmesh.formats.storage import read_manifest, write_manifest
 from groupmesh.rpc import credentials
 from groupmesh.v1 import teams_pb2 as pb
@@ -29,6 +33,9 @@ class TeamRegistry:
         self._path = storage / "teams.json" if storage else None
         self._seen: object = None
         self._content: dict[str, Any] = {"teams": {}, "tokens": {}}
+        self.is_remote = bool(storage and object_store.key_of(storage))
+        self._is_known, self._pulling = not self.is_remote, asyncio.Lock()
+        self._pulled_at = -math.inf
 
     def teams(self) -> list[pb.Team]:
         return [
@@ -44,10 +51,32 @@ class TeamRegistry:
         return [pb.Token(**given) for given in self._read()["tokens"].values()]
 
     async def look_up(self, secret: str) -> Caller | None:
+        if self.is_remote and _digest(secret) not in self._read()["tokens"]:
+            await self._refresh()  # Another replica may just have made it.
         if (given := self._read()["tokens"].get(_digest(secret))) is None:
+            if not self._is_known:
+                raise Refusal(grpc.StatusCode.UNAVAILABLE, "tokens cannot be checked now")
             return None
         token = pb.Token(**given)
         return Caller(token.role, self.team(token.team) if token.team else pb.Team())
+
+    async def keep_fresh(self) -> None:
+        """Follows an object store's copy. In an outage, the last one stays good."""
+        while True:
+            await self._refresh()
+            await asyncio.sleep(1)
+
+    async def _refresh(self) -> None:
+        assert self._path
+        asked = time.monotonic()
+        async with self._pulling:
+            if self._pulled_at < asked:
+                self._pulled_at = time.monotonic()
+                try:
+                    await asyncio.to_thread(object_store.pull, self._path)
+                    self._is_known = True
+                except object_store.StoreUnavailable:
+                    self._is_known = False
 
     def set_team(self, team: pb.Team) -> None:
         with self._changing() as content:
@@ -89,8 +118,14 @@ class TeamRegistry:
             raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, "the coordinator has no --storage")
         with self._path.with_suffix(".lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
+            object_store.pull(self._path)
             self._seen = None
             content = {key: dict(self._read()[key]) for key in ("teams", "tokens")}
             yield content
-            write_manifest(self._path, content)
+            if self.is_remote:  # What the store has not taken must not count here.
+                write_manifest(draft := self._path.with_suffix(".next"), content)
+                object_store.push(draft, to=self._path)
+                object_store.pull(self._path)
+            else:
+                write_manifest(self._path, content)
             self._seen = None

@@ -12,14 +12,16 @@ from pathlib import Path
 from grpc import StatusCode
 
 from groupmesh import rpc
+from groupmesh.formats.object_store import push
 from groupmesh.formats.storage import commit
 from groupmesh.process import tracing
-from groupmesh.runs.transfer import READABLE, readable_files
+from groupmesh.runs.transfer import READABLE
 from groupmesh.v1 import runs_pb2 as pb
 from groupmesh.v1.runs_pb2_grpc import RunServiceServicer
 from groupmesh_services.coordinator.events import MAX_WAIT_SECONDS
+from groupmesh_services.coordinator.run_files import list_files, read_file
 from groupmesh_services.coordinator.state import State, check_run, check_team, handling
-from groupmesh_services.coordinator.storage import over_quota, unlinked
+from groupmesh_services.coordinator.storage import over_quota
 from groupmesh_services.server.access import caller
 from groupmesh_services.server.outbox import in_batches
 from groupmesh_services.server.statuses import Context, Refusal, require
@@ -42,7 +44,7 @@ class Runs(RunServiceServicer):
             async with self._submitting[first.parent]:  # So that two cannot share the last room.
                 await self._require_room(first.parent, first.size)
                 path.parent.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+                with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
                     with (draft := Path(folder, "draft")).open("wb") as file:
                         file.write(first.content)
                         async for request in requests:
@@ -53,6 +55,7 @@ class Runs(RunServiceServicer):
                             await asyncio.to_thread(file.write, request.content)
                         require(file.tell() == first.size, "what came is not `size` bytes")
                     await asyncio.to_thread(commit, draft, path)
+                    await asyncio.to_thread(push, path)
             return pb.UploadFileResponse(path=f"{first.folder}/{first.name}")
 
     async def CreateRun(
@@ -118,8 +121,8 @@ class Runs(RunServiceServicer):
         self, request: pb.ListRunFilesRequest, context: Context
     ) -> AsyncIterator[pb.ListRunFilesResponse]:
         async with handling(context):
-            root = unlinked(Path((await self._state.run(request.name)).directory))
-            files = await asyncio.to_thread(lambda: list(readable_files(root)))
+            root = Path((await self._state.run(request.name)).directory)
+            files = await asyncio.to_thread(list_files, root)
             async for batch in in_batches(files, lambda file: len(file[0])):
                 yield pb.ListRunFilesResponse(sizes=dict(batch))
 
@@ -131,10 +134,9 @@ class Runs(RunServiceServicer):
             require(
                 READABLE.fullmatch(request.path), "path is not one that ListRunFiles could give"
             )
-            if (path := unlinked(root / request.path)).is_file():
-                with path.open("rb") as file:
-                    while content := await asyncio.to_thread(file.read, 2**20):
-                        yield pb.ReadRunFileResponse(content=content)
+            pieces = read_file(root, request.path)
+            while content := await asyncio.to_thread(next, pieces, b""):
+                yield pb.ReadRunFileResponse(content=content)
 
     async def WatchRun(
         self, request: pb.WatchRunRequest, context: Context
@@ -163,7 +165,7 @@ class Runs(RunServiceServicer):
                     StatusCode.RESOURCE_EXHAUSTED, f"the team has its {team.max_runs} runs"
                 )
             await self._require_room(team.name, 0)
-            if run and not self._storage.has(name):
+            if run and not await asyncio.to_thread(self._storage.has, name):
                 # Its folder is gone, so the groups in Redis are not those of this new run.
                 await self._store.delete(name)
             directory = await asyncio.to_thread(

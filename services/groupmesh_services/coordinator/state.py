@@ -3,16 +3,17 @@
 import asyncio
 import logging
 import re
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import grpc
 from cachetools import LRUCache
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
+from groupmesh.formats.object_store import StoreUnavailable, pull
 from groupmesh.protocol.narration import word
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.v1.runs_pb2 import Run, RunState
@@ -24,6 +25,7 @@ from groupmesh_services.coordinator.store import Ending, Store
 from groupmesh_services.server.access import caller
 from groupmesh_services.server.statuses import Context, Refusal, as_status, require
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 _ID = "[a-z0-9][a-z0-9-]{0,62}"
 _CACHED_PLANS = 256
@@ -49,6 +51,8 @@ async def handling(context: Context) -> AsyncIterator[None]:
             yield
         except RedisError as error:
             raise Refusal(grpc.StatusCode.UNAVAILABLE, f"Redis: {error}") from error
+        except StoreUnavailable as error:
+            raise Refusal(grpc.StatusCode.UNAVAILABLE, str(error)) from error
 
 
 class State:
@@ -87,35 +91,46 @@ class State:
         ended = await self.run(name)
         how = word(RunState, ended.state)
         if how in get_args(Ending):
-            self.storage.note_end(name, state=how, error=ended.error, user_error=ended.user_error)
+            ending = {"state": how, "error": ended.error, "user_error": ended.user_error}
+            await asyncio.to_thread(self.storage.note_end, name, **ending)
         return True
+
+    async def change_teams(self, change: Callable[..., T], *arguments: Any) -> T:
+        """Calls a method of the registry. Replicas that share no disk take turns through Redis."""
+        async with self.store.lock("teams") if self.registry.is_remote else nullcontext():
+            return await asyncio.to_thread(change, *arguments)
 
     async def keep_restored(self) -> None:
         """Rebuilds Redis from the runs' directories whenever it is found empty."""
         while True:
-            with suppress(RedisError):
+            with suppress(RedisError, StoreUnavailable):
                 if not await self.store.is_restored():
-                    for name in self.storage.runs():
+                    for name in await asyncio.to_thread(self.storage.runs):
                         await self._restore(name)
                     await self.store.mark_restored()
             await asyncio.sleep(1)
 
     async def _restore(self, name: str) -> None:
         try:
-            note = self.storage.note(name)
+            note = await asyncio.to_thread(self.storage.note, name)
             if await self.store.get(check_run(name)) is None:
                 await self.create(name, note["request_id"], str(self.storage.of(name)))
                 if "ending" in note:
                     await self.store.finish(name, "", **note["ending"])
-        except RedisError:
+        except (RedisError, StoreUnavailable):
             raise
         except Exception as error:  # One team's damaged run must not stop the others'.
             log.warning("%s cannot be restored: %s", name, error)
 
     async def _load_plan(self, directory: str) -> RunPlan:
+        def load(run: RunDirectory) -> RunPlan:
+            pull(run.description)
+            pull(run.train_rows)
+            return RunPlan.load(run)
+
         try:
             return await asyncio.to_thread(
-                RunPlan.load, self.storage.readable(RunDirectory(Path(directory)))
+                load, self.storage.readable(RunDirectory(Path(directory)))
             )
         except OSError as error:
             raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, str(error)) from error

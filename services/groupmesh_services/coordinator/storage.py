@@ -10,7 +10,7 @@ import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,9 +22,11 @@ from groupmesh.config.engine import EngineSettings
 from groupmesh.config.loading import validate
 from groupmesh.config.sources import FileSet
 from groupmesh.errors import UserError, suggest
+from groupmesh.formats import object_store
 from groupmesh.formats.storage import read_manifest, write_manifest
 from groupmesh.runs.checkpoints import versions
 from groupmesh.runs.directory import RunDirectory
+from groupmesh.runs.mirror import pull_inputs, pull_uploads
 from groupmesh.runs.staging import StagedRun
 from groupmesh.runs.transfer import CODE_PATH, UPLOAD_NAME, UPLOAD_NAMES
 from groupmesh_services.server.statuses import Refusal, require
@@ -59,7 +61,9 @@ class Storage:
     def install(self, run: str, config_json: str, request_id: str, limit: int) -> RunDirectory:
         """Nothing changes unless the spec and every row are good, and fit the team's `limit`."""
         team, directory = run.partition("/runs/")[0], RunDirectory(self.of(run))
-        config = self._config(team, config_json, self.readable(directory))
+        self.of(team).mkdir(parents=True, exist_ok=True)
+        pull_inputs(self.readable(directory))
+        config = self._config(team, config_json, directory)
         # The rows of a run that is resumed take the place of those that it has.
         room = limit - self.bytes_of(team) + _bytes_in(unlinked(directory.dataset))
         room += _bytes_in(unlinked(directory.media))
@@ -69,7 +73,7 @@ class Storage:
             if (room := room - size) < 0:
                 raise over_quota(limit, "with these rows unpacked, ")
 
-        with tempfile.TemporaryDirectory(dir=self.of(team)) as draft:
+        with tempfile.TemporaryDirectory(prefix=".", dir=self.of(team)) as draft:
             saved = (step for step, _ in versions(directory.checkpoints))
             try:
                 staged = StagedRun(config, Path(draft), files := self.of(f"{team}/files"), spend)
@@ -79,18 +83,24 @@ class Storage:
                 raise UserError(text) from None
             # A deleted run's trainer may have written something as it stopped.
             stale = directory.dataset if self.has(run) else directory.root
-            shutil.rmtree(unlinked(stale), ignore_errors=True)
+            object_store.remove(unlinked(stale))
             unlinked(directory.media)  # Staging takes long, so it is checked again.
             staged.install()
-        write_manifest(directory.root / _NOTE, {"request_id": request_id})
+        self._write_note(run, {"request_id": request_id})
         return directory
 
     def has(self, run: str) -> bool:
-        return RunDirectory(self.of(run)).description.exists()
+        return object_store.exists(RunDirectory(self.of(run)).description)
 
     def remove(self, run: str) -> None:
         """Moves it aside first, so that a crash leaves no half of a run to be resumed."""
         team = run.partition("/runs/")[0]
+        if object_store.key_of(root := self.of(run)):  # Which has no move.
+            for path in (root / _NOTE, RunDirectory(root).description, root):
+                object_store.remove(path)
+            for folder in self._unused_uploads(team):
+                object_store.remove(folder)
+            return
         (aside := self.of(f"{team}/deleted")).mkdir(parents=True, exist_ok=True)
         with suppress(FileNotFoundError):
             self.of(run).rename(aside / secrets.token_hex(8))
@@ -108,26 +118,41 @@ class Storage:
     def note(self, run: str) -> dict[str, Any]:
         """Stores what Redis is rebuilt from: the `request_id`, and how the run ended if it has."""
         with suppress(OSError, ValueError):
-            return read_manifest(self.of(f"{run}/{_NOTE}")) if self._root else {}
+            if self._root and object_store.pull(path := self.of(f"{run}/{_NOTE}")):
+                return read_manifest(path)
         return {}
 
     def note_end(self, run: str, **ending: Any) -> None:
         if note := self.note(run):
-            write_manifest(self.of(f"{run}/{_NOTE}"), note | {"ending": ending})
+            self._write_note(run, note | {"ending": ending})
 
-    def runs(self) -> Iterator[str]:
-        for note in self._root.glob(f"teams/*/runs/*/{_NOTE}") if self._root else ():
-            yield "/".join(note.parts[-5:-1])
+    def runs(self) -> list[str]:
+        teams = object_store.children(self._root / "teams") if self._root else ()
+        runs = (run for team in teams for run in self._runs_of(f"teams/{team}"))
+        return [run for run in runs if self._root and object_store.exists(self._root / run / _NOTE)]
+
+    def holds(self, directory: str) -> bool:
+        """Tells if a run was submitted here, and is not one of `groupmesh train`."""
+        return bool(self._root and Path(directory).is_relative_to(self._root))
+
+    def _runs_of(self, team: str) -> list[str]:
+        assert self._root
+        return [f"{team}/runs/{name}" for name in object_store.children(self._root / team / "runs")]
+
+    def _write_note(self, run: str, note: dict[str, Any]) -> None:
+        write_manifest(path := self.of(f"{run}/{_NOTE}"), note)
+        object_store.push(path)
 
     def _unused_uploads(self, team: str) -> list[Path]:
         """Finds uploads that no run names, except recent ones, which may be for a run that is about
         to be submitted."""
         files, named = self.of(f"{team}/files"), set()
-        for path in self.of(team).glob("runs/*/run.json"):
-            if path.is_file():
+        for run in self._runs_of(team):
+            if object_store.pull(path := files.parents[2] / run / "run.json") and path.is_file():
                 named.update(re.findall(f"/files/({_FOLDER.pattern})/", path.read_text("latin-1")))
         old = time.time() - _KEPT_UPLOAD_SECONDS
-        return [f for f in files.glob("*") if f.name not in named and f.lstat().st_mtime < old]
+        unnamed = (files / name for name in object_store.children(files) if name not in named)
+        return [folder for folder in unnamed if object_store.changed_at(folder) < old]
 
     def _config(self, team: str, config_json: str, directory: RunDirectory) -> Config:
         try:
@@ -149,19 +174,12 @@ class Storage:
                 f"teacher.model: this mesh does not serve {config.teacher.model!r:.200}. "
                 f"{suggest(config.teacher.model[:200], self._teachers)}"
             )
-        if config.engine.model_copy(update={"probe": None}) != EngineSettings():
-            raise UserError("engine: a mesh's engines are its operator's to set, `probe` aside")
+        _settle_engine(config)
         if config.model_revision:
             raise UserError("model_revision: a mesh serves the one that its operator has chosen")
         if config.vision.family and ".py:" in config.vision.family:
             raise UserError("vision.family: on a mesh, name the module that its engines were given")
-        if config.trainer.lora is None:
-            raise UserError(
-                "trainer.lora: shared engines take only adapters. Use `groupmesh train`"
-            )
-        # The trainer cannot tell what kind the engines are.
-        probe = config.engine.probe is not False
-        config.engine = config.engine.model_copy(update={"share_gpu": False, "probe": probe})
+        pull_uploads(config.model_dump_json(), also=("data", "start_from"))
         for key in ("train", "eval"):
             for entry in getattr(config.data, key) or ():
                 source = entry.path if isinstance(entry, FileSet) else entry
@@ -178,6 +196,23 @@ class Storage:
         return config
 
 
+def _settle_engine(config: Config) -> None:
+    engine = config.engine
+    if not config.trainer.lora:
+        if engine.urls or ".py:" in engine.kind:
+            raise UserError("engine: on a mesh, a run's own engines are installed on its hosts")
+        return
+    if engine.model_copy(update={"probe": None}) != EngineSettings():
+        raise UserError(
+            "engine: a mesh's shared engines are its operator's to set, `probe` aside. A run has "
+            "engines of its own if trainer.lora is null"
+        )
+    # The trainer cannot tell what kind the engines are.
+    config.engine = engine.model_copy(
+        update={"share_gpu": False, "probe": engine.probe is not False}
+    )
+
+
 def over_quota(limit: int, cause: str = "") -> Refusal:
     return Refusal(
         grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -186,12 +221,7 @@ def over_quota(limit: int, cause: str = "") -> Refusal:
 
 
 def _bytes_in(root: Path) -> int:
-    total = 0
-    for folder, _, files in os.walk(root):
-        for name in files:
-            with suppress(FileNotFoundError):
-                total += os.lstat(os.path.join(folder, name)).st_size
-    return total
+    return sum(object_store.sizes(root).values())
 
 
 def _refuse_links(root: Path) -> None:

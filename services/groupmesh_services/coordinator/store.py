@@ -23,7 +23,7 @@ _RESTORED = "groupmesh:restored"
 QUEUES = {STAGE_SAMPLE: "sample", STAGE_SCORE: "score"}
 Destination = Literal["sample", "score", "scored"]
 Ending = Literal["succeeded", "failed", "cancelled"]
-Submission = tuple[Lease, Destination, Group]
+Submission = tuple[Lease, Destination, bytes]
 _KEYS = (
     "meta",
     "sample",
@@ -35,6 +35,7 @@ _KEYS = (
     "setbacks",
     "hosts",
     "rendezvous",
+    "engines",
 )
 
 
@@ -141,10 +142,23 @@ class Store:
         """Returns the launch, or nothing if there is no place."""
         return str((await self._run("claim_run", run, host) or b"").decode())
 
-    async def keep_run(self, run: str, host: str, launch: str, leave: bool) -> int | None:
+    async def keep_run(
+        self, run: str, host: str, launch: str, leave: bool, engines: bytes = b""
+    ) -> int | None:
         """Returns the run's step, or None if the host has no place."""
-        step = await self._run("keep_run", run, host, launch, int(leave))
+        step = await self._run("keep_run", run, host, launch, int(leave), engines)
         return None if step is None else int(step)
+
+    async def engines(self, run: str) -> list[bytes]:
+        """Returns what each host that has a place last said of its engines."""
+        return list(await self._run("engines", run))
+
+    def lock(self, name: str) -> Any:
+        return self._redis.lock(f"groupmesh:lock:{name}", timeout=300, blocking_timeout=30)
+
+    async def forget(self, run: str, slot: int, stored: bytes) -> None:
+        """Has a slot sampled again, because the file of its stored group is gone."""
+        await self._run("forget", run, slot, stored)
 
     async def value(self, run: str, key: str) -> bytes:
         return bytes(await self._redis.hget(_key(run, "rendezvous"), key) or b"")
@@ -170,8 +184,9 @@ class Store:
             await self._redis.sadd(_active_key(run), run)  # It has been created again.
         return True
 
-    async def attach(self, run: str, token: str) -> bool:
-        return bool(await self._run("attach", run, token))
+    async def attach(self, run: str, token: str) -> int:
+        """Returns the attempt's number, or 0 if the run is not running."""
+        return int(await self._run("attach", run, token) or 0)
 
     async def sync(
         self,
@@ -212,7 +227,7 @@ class Store:
         """Stores the groups, and returns whether each is accepted."""
         arguments: list[Any] = []
         for lease, destination, group in submissions:
-            arguments += [*_holder(lease), destination, group.SerializeToString()]
+            arguments += [*_holder(lease), destination, group]
         return list(map(bool, await self._run("submit", run, *arguments)))
 
     async def release(self, lease: Lease, failed: bool) -> Group | None:

@@ -24,7 +24,7 @@ class Teams(TeamServiceServicer):
             require(
                 min(team.max_runs, team.max_requests, team.max_bytes) >= 0, "a quota is negative"
             )
-            self._registry.set_team(team)
+            await self._state.change_teams(self._registry.set_team, team)
             self._state.storage.of(team.name).mkdir(parents=True, exist_ok=True)
             return pb.SetTeamResponse(team=self._registry.team(team.name))
 
@@ -42,14 +42,16 @@ class Teams(TeamServiceServicer):
             else:
                 require(request.role in (pb.ROLE_ADMIN, pb.ROLE_MONITOR), "role is required")
                 require(not request.team, "an admin or a monitor belongs to no team")
-            token, secret = self._registry.create_token(request.team, request.role)
+            token, secret = await self._state.change_teams(
+                self._registry.create_token, request.team, request.role
+            )
             return pb.CreateTokenResponse(token=token, secret=secret)
 
     async def RevokeToken(
         self, request: pb.RevokeTokenRequest, context: Context
     ) -> pb.RevokeTokenResponse:
         async with handling(context):
-            self._registry.revoke(request.id)
+            await self._state.change_teams(self._registry.revoke, request.id)
             return pb.RevokeTokenResponse()
 
     async def Identify(self, request: pb.IdentifyRequest, context: Context) -> pb.IdentifyResponse:

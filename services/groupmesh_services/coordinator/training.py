@@ -1,12 +1,19 @@
 """TrainingService: what trainers and their hosts call."""
 
+import re
 from collections.abc import AsyncIterator
+from functools import lru_cache
 
 import grpc
 
+from groupmesh.config import Config
 from groupmesh.v1 import training_pb2 as pb
+from groupmesh.v1.runs_pb2 import RUN_STATE_PENDING, RUN_STATE_RUNNING, Run
 from groupmesh.v1.training_pb2_grpc import TrainingServiceServicer
+from groupmesh.v1.types_pb2 import Group
+from groupmesh_services.coordinator.plan import RunPlan
 from groupmesh_services.coordinator.state import State, check_run, check_team, handling
+from groupmesh_services.server.access import peer_host
 from groupmesh_services.server.outbox import in_batches
 from groupmesh_services.server.statuses import Context, Refusal, require
 
@@ -20,7 +27,10 @@ class Training(TrainingServiceServicer):
         async def claim() -> pb.ClaimRunResponse | None:
             for name in sorted(await self._store.active_runs(request.parent)):
                 if launch := await self._store.claim_run(name, request.host):
-                    return pb.ClaimRunResponse(run=await self._state.run(name), launch=launch)
+                    run = await self._state.run(name)
+                    return pb.ClaimRunResponse(
+                        run=run, launch=launch, own_engines=self._has_own(run)
+                    )
             return None
 
         async with handling(context):
@@ -32,16 +42,42 @@ class Training(TrainingServiceServicer):
     async def KeepRun(self, request: pb.KeepRunRequest, context: Context) -> pb.KeepRunResponse:
         async with handling(context):
             run = check_run(request.run)
-            step = await self._store.keep_run(run, request.host, request.launch, request.leave)
+            ports, token = request.engine_ports, request.engine_token
+            require(
+                len(ports) <= 256 and all(0 < port < 65536 for port in ports), "a port is wrong"
+            )
+            require(re.fullmatch("[0-9A-Za-z]{0,199}", token), "engine_token is not a token")
+            # Only the caller's own host, or a team could send the gateway anywhere.
+            own = (pb.RunEngine(address=f"{peer_host(context)}:{p}", token=token) for p in ports)
+            engines = pb.ListRunEnginesResponse(engines=own).SerializeToString()
+            step = await self._store.keep_run(
+                run, request.host, request.launch, request.leave, engines
+            )
             _require_current(step is not None)
             return pb.KeepRunResponse(step=step or 0)
+
+    async def ListRunEngines(
+        self, request: pb.ListRunEnginesRequest, context: Context
+    ) -> pb.ListRunEnginesResponse:
+        async with handling(context):
+            run = await self._state.run(request.run)
+            require(self._has_own(run), "shared engines take only adapters")
+            if run.state not in (RUN_STATE_PENDING, RUN_STATE_RUNNING):
+                reason = (
+                    "the run has ended, and its engines with it. Download it to use its weights"
+                )
+                raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, reason)
+            # Serialized messages that are joined read as one, with all their entries.
+            return pb.ListRunEnginesResponse.FromString(
+                b"".join(await self._store.engines(run.name))
+            )
 
     async def Attach(self, request: pb.AttachRequest, context: Context) -> pb.AttachResponse:
         async with handling(context):
             await self._state.run(request.run)
             require(request.token, "token is required")
-            _require_current(await self._store.attach(request.run, request.token))
-            return pb.AttachResponse()
+            _require_current(bool(number := await self._store.attach(request.run, request.token)))
+            return pb.AttachResponse(number=number)
 
     async def Sync(self, request: pb.SyncRequest, context: Context) -> pb.SyncResponse:
         async with handling(context):
@@ -56,6 +92,7 @@ class Training(TrainingServiceServicer):
                     request.run, request.token, request.policy, request.metrics, saved, window, rows
                 )
             )
+            await plan.spill.free(saved)
             return pb.SyncResponse()
 
     async def ReadBatch(
@@ -71,8 +108,13 @@ class Training(TrainingServiceServicer):
             async for batch in in_batches(groups, len):
                 response = pb.ReadBatchResponse()
                 for stored in batch:
-                    response.groups.add().MergeFromString(stored)
-                yield response
+                    (group := response.groups.add()).MergeFromString(stored)
+                    if group.file:  # It is bulky, so it ends a message.
+                        group.CopyFrom(await self._unpacked(request.run, plan, group))
+                        yield response
+                        response = pb.ReadBatchResponse()
+                if response.groups:
+                    yield response
 
     async def FinishRun(
         self, request: pb.FinishRunRequest, context: Context
@@ -89,6 +131,26 @@ class Training(TrainingServiceServicer):
                 )
             )
             return pb.FinishRunResponse()
+
+    def _has_own(self, run: Run) -> bool:
+        """Tells if the run's hosts start engines for it."""
+        config = _config_of(run.config_json)
+        is_whole = config.needs_engine and not config.trainer.lora
+        return is_whole and self._state.storage.holds(run.directory)
+
+    async def _unpacked(self, run: str, plan: RunPlan, stored: Group) -> Group:
+        try:
+            return await plan.spill.unpacked(stored)
+        except FileNotFoundError:
+            await self._store.forget(run, stored.slot, stored.SerializeToString())
+            raise Refusal(
+                grpc.StatusCode.UNAVAILABLE, f"slot {stored.slot} is sampled again"
+            ) from None
+
+
+@lru_cache(maxsize=256)
+def _config_of(config_json: str) -> Config:
+    return Config.model_validate_json(config_json)
 
 
 def _require_current(current: bool) -> None:

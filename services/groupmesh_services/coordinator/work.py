@@ -93,11 +93,18 @@ class Work(WorkServiceServicer):
                 continue
             plan = await self._state.plan(run)
             for claim in claims:
+                try:
+                    stored = await plan.spill.unpacked(claim.stored)
+                except FileNotFoundError:
+                    await self._store.forget(
+                        run, claim.lease.slot, claim.stored.SerializeToString()
+                    )
+                    continue
                 if claim.expiries >= MAX_EXPIRIES:
                     reason = f"{claim.expiries} workers in a row vanished while they held it"
-                    await self._give_up(claim.lease, claim.stored, reason)
+                    await self._give_up(claim.lease, stored, reason)
                     continue
-                group = plan.group_for(claim.lease, claim.stored)
+                group = plan.group_for(claim.lease, stored)
                 # Each attempt at sampling begins a trace, which then travels in the group.
                 attributes = {"groupmesh.run": run, "groupmesh.slot": group.slot}
                 with tracing.span(
@@ -124,7 +131,9 @@ class Work(WorkServiceServicer):
                 lease = _checked(request.lease)
                 if lease.run not in plans:
                     plans[lease.run] = await self._state.plan(lease.run)
-                routed[lease.run][index] = lease, *plans[lease.run].route(lease, request.group)
+                destination, group = (plan := plans[lease.run]).route(lease, request.group)
+                packed = await plan.spill.packed(lease.slot, group)
+                routed[lease.run][index] = lease, destination, packed
             except REFUSALS as error:
                 refusals[index] = refusal_for(error)
         for run, submissions in routed.items():
@@ -135,9 +144,11 @@ class Work(WorkServiceServicer):
 
     async def _give_up(self, lease: pb.Lease, stored: Group, error: str) -> None:
         """A visible failed group fills the slot, so that its step can go ahead."""
-        group = (await self._state.plan(lease.run)).group_for(lease, stored)
+        plan = await self._state.plan(lease.run)
+        group = plan.group_for(lease, await plan.spill.unpacked(stored))
         group.error = error
-        await self._store.submit(lease.run, [(lease, "scored", group)])
+        packed = await plan.spill.packed(lease.slot, group)
+        await self._store.submit(lease.run, [(lease, "scored", packed)])
 
 
 def _check_terms(stage: pb.Stage.ValueType, seconds: float) -> None:

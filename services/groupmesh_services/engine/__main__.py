@@ -1,11 +1,13 @@
 """An engine."""
 
+import argparse
 from pathlib import Path
 
 from groupmesh.config import Config
 from groupmesh.config.shared_engine import engine_config
 from groupmesh.engines import Engine
 from groupmesh.errors import UserError, describe
+from groupmesh.formats.object_store import location
 from groupmesh.memory.machine import this_machine
 from groupmesh.memory.shape import shape_of
 from groupmesh.memory.sizing import engine_share, size_engine, unset_limits
@@ -48,9 +50,8 @@ async def main() -> None:
     )
     parser.add_argument("--config", type=Path, help="a whole JSON config, in place of those")
     parser.add_argument("--index", type=int, default=0, help="which GPU, or which of engine.urls")
-    parser.add_argument(
-        "--storage", type=Path, help="the coordinator's, to keep teams' weights apart"
-    )
+    parser.add_argument("--storage", help="the coordinator's, to keep teams' weights apart")
+    parser.add_argument("--of-one-run", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--coordinator", help="host:port, to check a monitor's token")
     arguments = parser.parse_args()
     if arguments.config:
@@ -66,7 +67,10 @@ async def main() -> None:
     engine = build(config, folder, arguments.index)
     try:
         await engine.start()
-        servicer = EngineServicer(engine, config, model_limits(folder), arguments.storage)
+        storage = location(arguments.storage) if arguments.storage else None
+        servicer = EngineServicer(
+            engine, config, model_limits(folder), storage, arguments.of_one_run
+        )
         guard = Guard(own_token(), asking(arguments.coordinator) if arguments.coordinator else None)
         await serve(arguments, guard, application(guard), [servicer], servicer.watch())
     finally:

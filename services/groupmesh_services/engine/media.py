@@ -4,16 +4,17 @@ from pathlib import Path
 
 import grpc
 
-from groupmesh.formats.storage import path_of
+from groupmesh.formats.object_store import path_of
 from groupmesh.media.store import MediaStore
 from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.vision.patches import places_of
 from groupmesh_services.server.statuses import Refusal, require
 
 
-def check_media(request: GenerateRequest, storage: Path | None) -> None:
+def check_media(request: GenerateRequest, storage: Path | None) -> list[Path]:
+    """Returns the media's files."""
     uri = request.media_uri
-    require(uri.startswith("file://"), "media_uri must be a file:// URI")
+    require(uri.startswith(("file://", "s3://")), "media_uri must be a file:// or s3:// URI")
     require(all(item.max_pixels >= 0 for item in request.media), "max_pixels cannot be negative")
     try:
         places_of(request.token_ids, request.media)
@@ -24,3 +25,4 @@ def check_media(request: GenerateRequest, storage: Path | None) -> None:
         storage and all(file.is_relative_to(storage / request.team) for file in files)
     ):
         raise Refusal(grpc.StatusCode.PERMISSION_DENIED, "those media are not the team's")
+    return files

@@ -13,9 +13,10 @@ import grpc
 from groupmesh import rpc
 from groupmesh.engines import Engine
 from groupmesh.errors import describe
-from groupmesh.formats.policies import policy_folder, weights_file
+from groupmesh.formats.policies import policy_folder, weights_files
 from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA, PolicyVersion, Sampling
+from groupmesh_services.engine.downloads import Downloads
 from groupmesh_services.server.statuses import Refusal
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ class Policies:
         self._idle, self._awake = asyncio.Event(), asyncio.Event()
         self._idle.set()
         self._awake.set()
-        self._draining = False
+        self._draining, self._downloads = False, Downloads()
         # The last weights that failed their probe, and until when that verdict stands.
         self._refused: tuple[Key, float, Refusal | None] = ("", ""), 0.0, None
 
@@ -62,6 +63,7 @@ class Policies:
     async def using(self, wanted: PolicyVersion) -> AsyncIterator[PolicyVersion]:
         """Holds weights loaded during the block, and yields the version that really samples."""
         while (policy := self._ready(wanted)) is None:
+            await self._downloads.fetch(wanted, self.uris)
             await self._awake.wait()
             # Shielded, so that a caller who leaves does not stop a load half-way.
             await asyncio.shield(self._prepare(wanted))
@@ -137,7 +139,7 @@ class Policies:
     async def _load(self, wanted: PolicyVersion) -> None:
         whole = PolicyVersion() if is_adapter(wanted) else wanted
         if wanted.uri and wanted.uri not in self.uris:
-            weights_file(policy_folder(wanted), wanted.kind).stat()
+            weights_files(policy_folder(wanted), wanted.kind)[0].stat()
         if self._whole is None or key_of(self._whole) != key_of(whole):
             async with self._drained():
                 self._whole = None

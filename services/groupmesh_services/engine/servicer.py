@@ -20,7 +20,8 @@ from groupmesh.protocol.sampling import MAX_GRAMMAR_BYTES
 from groupmesh.v1 import engines_pb2 as pb
 from groupmesh.v1.engines_pb2_grpc import EngineServiceServicer
 from groupmesh.v1.generation_pb2 import GenerateRequest
-from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA
+from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA, PolicyVersion
+from groupmesh_services.engine.downloads import fetch_media
 from groupmesh_services.engine.media import check_media
 from groupmesh_services.engine.policies import Policies
 from groupmesh_services.server.access import caller
@@ -36,8 +37,14 @@ _DEFAULT_CONTEXT = 2**20
 
 class EngineServicer(ManyServicer, EngineServiceServicer):
     def __init__(
-        self, engine: Engine, config: Config, limits: ModelLimits, storage: Path | None = None
+        self,
+        engine: Engine,
+        config: Config,
+        limits: ModelLimits,
+        storage: Path | None = None,
+        takes_full_weights: bool = False,
     ) -> None:
+        self._takes_full_weights = takes_full_weights
         self._storage = storage.resolve() if storage else None
         self._engine, self._config, self._vocabulary = engine, config, limits.vocabulary
         self._context = min(filter(None, (engine.context_length, limits.context, _DEFAULT_CONTEXT)))
@@ -58,12 +65,13 @@ class EngineServicer(ManyServicer, EngineServiceServicer):
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:
         async with as_status(context):
-            self._check_owner(request)
+            media = self._check_owner(request)
             self._check(request)
             if self._requests >= self._config.engine.max_requests + MAX_WAITING:
                 raise Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, "the engine's queue is full")
             self._requests += 1
             try:
+                await fetch_media(media)
                 with tracing.span("sample", rpc.incoming_traceparent(context)):
                     try:
                         await self._sample(request, context)
@@ -121,35 +129,28 @@ class EngineServicer(ManyServicer, EngineServiceServicer):
                 raise
         raise GroupmeshError("the sample ended without a finish reason")
 
-    def _check_owner(self, request: GenerateRequest) -> None:
-        """Refuses another team's files before reading any, so the answer reveals nothing."""
+    def _check_owner(self, request: GenerateRequest) -> list[Path]:
+        """Refuses another team's files before reading any, so the answer reveals nothing. It
+        returns the media's files."""
         if not caller().is_admin:
             raise Refusal(grpc.StatusCode.PERMISSION_DENIED, "requests come through a gateway")
-        if request.media:
-            check_media(request, self._storage)
+        media = check_media(request, self._storage) if request.media else []
         policy = request.policy
         if request.team and policy.uri:
-            is_file = (
-                policy.uri.startswith("file://")
-                and "%00" not in policy.uri
-                and policy.uri.isprintable()
-            )
-            files = (
-                (
-                    weights_file(folder := policy_folder(policy), policy.kind),
-                    folder / "adapter_config.json",
-                )
-                if is_file
-                else ()
-            )
-            home = self._storage / request.team if self._storage else None
-            if (
-                not home
-                or not files
-                or not all(file.resolve().is_relative_to(home) for file in files)
-            ):
+            if not self._is_of_team(policy, request.team):
                 raise Refusal(grpc.StatusCode.PERMISSION_DENIED, "those weights are not the team's")
-            require(policy.kind == WEIGHTS_KIND_LORA, "shared engines take only adapters")
+            is_taken = policy.kind == WEIGHTS_KIND_LORA or self._takes_full_weights
+            require(is_taken, "shared engines take only adapters")
+        return media
+
+    def _is_of_team(self, policy: PolicyVersion, team: str) -> bool:
+        uri = policy.uri
+        is_plain = uri.startswith(("file://", "s3://")) and "%00" not in uri and uri.isprintable()
+        if not (self._storage and is_plain):
+            return False
+        folder = policy_folder(policy)
+        files = weights_file(folder, policy.kind), folder / "adapter_config.json"
+        return all(file.resolve().is_relative_to(self._storage / team) for file in files)
 
     def _check(self, request: GenerateRequest) -> None:
         ids, sampling = request.token_ids, request.sampling

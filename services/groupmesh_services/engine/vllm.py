@@ -17,8 +17,7 @@ from packaging.version import Version
 from groupmesh.config import Config
 from groupmesh.engines import Engine, WeightsLost
 from groupmesh.errors import GroupmeshError, UserError, describe
-from groupmesh.formats.policies import weights_file
-from groupmesh.formats.storage import sha256
+from groupmesh.formats.policies import check_digest, weights_files
 from groupmesh.models.names import name_in_files
 from groupmesh.process.entry import warn_user
 from groupmesh.protocol.sampling import FEATURES, IMPOSSIBLE
@@ -105,13 +104,10 @@ class VllmEngine(Engine):
 
     async def load(self, policy: PolicyVersion, folder: Path) -> None:
         # Checked here, because a folder without weights kills vLLM at its next request.
-        if (
-            policy.uri
-            and await asyncio.to_thread(sha256, weights_file(folder, policy.kind)) != policy.digest
-        ):
-            raise GroupmeshError(f"{folder} does not match its digest")
         if policy.uri:
-            await asyncio.to_thread(self._check_names, weights_file(folder, policy.kind))
+            await asyncio.to_thread(check_digest, policy, folder)
+            for file in weights_files(folder, policy.kind):
+                await asyncio.to_thread(self._check_names, file)
         if is_adapter(policy):
             await self.unload(policy)
             await self._call(

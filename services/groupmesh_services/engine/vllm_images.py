@@ -4,7 +4,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from groupmesh.formats.storage import path_of
+from groupmesh.formats.object_store import path_of
 from groupmesh.media.store import MediaStore
 from groupmesh.media.urls import data_url
 from groupmesh.models.chat import ChatFormat

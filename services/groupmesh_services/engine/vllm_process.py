@@ -17,7 +17,7 @@ from groupmesh.formats.model_json import model_json
 from groupmesh.memory.machine import this_machine
 from groupmesh.memory.sizing import engine_share
 from groupmesh.models.files import model_limits
-from groupmesh.process.hardware import find_program, gpu_ids, shares_gpu
+from groupmesh.process.hardware import find_program, gpu_ids, gpus_of_engine, shares_gpu
 from groupmesh.process.tether import tethered
 from groupmesh.vision.family import Family
 from groupmesh_services.engine.untied import is_tied, untied_view
@@ -112,6 +112,9 @@ def serve_arguments(
         "--enable-prompt-tokens-details",
         "--disable-uvicorn-access-log",
     ]
+    if settings.tensor_parallel > 1:
+        arguments += [f"--tensor-parallel-size={settings.tensor_parallel}"]
+        arguments += ["--enable-expert-parallel"] * settings.expert_parallel
     if lora:
         rank = next((rank for rank in _LORA_RANKS if rank >= lora.rank), lora.rank)
         slots = rollout.max_staleness + 2
@@ -144,16 +147,16 @@ class VllmProcess:
                 f"engine.command: there is no {config.engine.command}. Install vLLM with `pip "
                 "install '.[vllm]'` in groupmesh's folder, or give the path of another `vllm` here"
             )
-        gpus = gpu_ids()
+        gpus = gpus_of_engine(config.engine, index)
         self._folder = tempfile.TemporaryDirectory(prefix="groupmesh-")
         self._unties = not gpus and is_tied(model)
         served = self.view_of(model, "base")
         path, *options = serve_arguments(served, config, bool(gpus), family)
         self._environment = {**(_ON_A_GPU if gpus else _ON_A_CPU), **os.environ, **_ENVIRONMENT}
         if gpus:
-            self._environment["CUDA_VISIBLE_DEVICES"] = gpu = gpus[index % len(gpus)]
+            self._environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
             if not _has_nvcc():
-                options = [*_without_flashinfer(gpu, config.engine.arguments), *options]
+                options = [*_without_flashinfer(gpus[0], config.engine.arguments), *options]
         self._command = [program, "serve", path, *options]
         # FlashInfer builds kernels with the `ninja` on PATH, and vLLM's environment has one.
         self._environment["PATH"] = os.pathsep.join(

@@ -41,8 +41,8 @@ async def main() -> None:
     pool = Pool(Router(arguments.margin), arguments.check_timeout)
     for address in arguments.engines:
         pool.add(address)
-    gateway = Gateway(pool, arguments.max_requests, arguments.model)
     coordinator = arguments.coordinator
+    gateway = Gateway(pool, arguments.max_requests, arguments.model, coordinator)
     guard = Guard(own_token(), asking(coordinator) if coordinator else None)
 
     async def refresh() -> None:
@@ -58,7 +58,9 @@ async def main() -> None:
     app.add_routes(endpoint.routes())
     try:
         jobs = pool.follow_dns(arguments.engines_dns), gateway.meter.keep_reporting(coordinator)
-        await serve(arguments, guard, app, [gateway, Admin(pool), endpoint], *jobs)
+        await serve(
+            arguments, guard, app, [gateway, Admin(pool, gateway.run_engines), endpoint], *jobs
+        )
     finally:
         await pool.close()
 

@@ -1,21 +1,24 @@
 """GatewayService: engines join, drain, leave and sleep."""
 
 import re
+from contextlib import AsyncExitStack
 
 import grpc
 
 from groupmesh import rpc
 from groupmesh.v1 import engines_pb2 as pb
-from groupmesh.v1.engines_pb2_grpc import GatewayServiceServicer
+from groupmesh.v1.engines_pb2_grpc import EngineServiceStub, GatewayServiceServicer
 from groupmesh_services.gateway.pool import Member, Pool
+from groupmesh_services.gateway.run_engines import RunEngines
+from groupmesh_services.server.access import caller
 from groupmesh_services.server.statuses import Context, Refusal, as_status, require
 
 _ADDRESS = re.compile(r"([A-Za-z0-9.-]{1,253}|\[[0-9a-fA-F:]+\]):[0-9]{1,5}")
 
 
 class Admin(GatewayServiceServicer):
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool, run_engines: RunEngines | None = None) -> None:
+        self._pool, self._run_engines = pool, run_engines
 
     async def ListEngines(
         self, request: pb.ListEnginesRequest, context: Context
@@ -59,7 +62,16 @@ class Admin(GatewayServiceServicer):
         self, request: pb.SetAsleepRequest, context: Context
     ) -> pb.SetAsleepResponse:
         engines = [member.control for member in self._pool.members.values() if member.answers]
-        async with as_status(context):
+        async with as_status(context), AsyncExitStack() as channels:
+            if request.run and self._run_engines:
+                engines = []
+                for own in await self._run_engines.of(caller().check(request.run)):
+                    channel = await channels.enter_async_context(
+                        rpc.connect(own.address, own.token)
+                    )
+                    engines.append(EngineServiceStub(channel))
+            elif not caller().is_admin:
+                raise Refusal(grpc.StatusCode.PERMISSION_DENIED, "only an admin may, without a run")
             await rpc.gather(
                 engine.Sleep(pb.SleepRequest()) if request.asleep else engine.Wake(pb.WakeRequest())
                 for engine in engines

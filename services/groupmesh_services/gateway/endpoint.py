@@ -7,7 +7,6 @@ worker. So a gateway keeps nothing, any replica will do, and a restart loses not
 import hmac
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
-from urllib.parse import unquote
 
 import grpc
 from aiohttp import web
@@ -18,7 +17,7 @@ from groupmesh.v1 import episodes_pb2 as pb
 from groupmesh.v1.episodes_pb2_grpc import ChatServiceStub, EndpointServiceServicer
 from groupmesh_services.gateway.latest_policy import LatestPolicy
 from groupmesh_services.server import apis
-from groupmesh_services.server.access import Guard
+from groupmesh_services.server.access import Guard, peer_host
 from groupmesh_services.server.apis.exchange import Exchange
 from groupmesh_services.server.apis.reading import bad, read_body
 from groupmesh_services.server.http_routes import HTTP_STATUS, MAX_BODY_BYTES
@@ -60,8 +59,7 @@ class Endpoint(EndpointServiceServicer):
             if not self.base_url:
                 raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, "the gateway has no --http")
             # Only the caller's own host, or a key could send us anywhere.
-            host = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
-            worker = f"{host}:{request.port}"
+            worker = f"{peer_host(context)}:{request.port}"
             return pb.RegisterWorkerResponse(
                 key_prefix=self._prefix(worker), base_url=self.base_url, worker=worker
             )

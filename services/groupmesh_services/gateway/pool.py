@@ -25,9 +25,9 @@ _CHECK_SECONDS, _RECHECK_SECONDS, _DNS_SECONDS = 1.0, 0.1, 5.0
 
 
 class Member:
-    def __init__(self, state: EngineState) -> None:
+    def __init__(self, state: EngineState, token: str | None = None) -> None:
         self.state = state
-        self.channel = rpc.connect(state.address)
+        self.channel = rpc.connect(state.address, token)
         self.generation = ManyStub(GenerationServiceStub(self.channel))
         self.control = EngineServiceStub(self.channel)
         self.breaker = Breaker()
@@ -51,9 +51,10 @@ class Pool:
         self.changed = asyncio.Event()
         self._check_timeout = check_timeout
 
-    def add(self, address: str) -> None:
+    def add(self, address: str, token: str | None = None) -> None:
+        """Calls to the engine carry the token, or else the gateway's own."""
         if address not in self.members:
-            member = self.members[address] = Member(self.router.add(address))
+            member = self.members[address] = Member(self.router.add(address), token)
             member.watcher = asyncio.create_task(self._watch(member))
         self.members[address].draining = False
         self.refresh(self.members[address])

@@ -12,10 +12,11 @@ from grpc import StatusCode
 from groupmesh import rpc
 from groupmesh.process import tracing
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
-from groupmesh.v1.types_pb2 import FINISH_REASON_STOP
+from groupmesh.v1.types_pb2 import FINISH_REASON_STOP, WEIGHTS_KIND_FULL
 from groupmesh_services.gateway.admission import Admission
 from groupmesh_services.gateway.pool import Member, Pool
 from groupmesh_services.gateway.router import EngineState, Placement
+from groupmesh_services.gateway.run_engines import Lane, RunEngines
 from groupmesh_services.gateway.usage import Meter
 from groupmesh_services.server.access import Caller, caller
 from groupmesh_services.server.multiplex import ManyServicer
@@ -42,6 +43,7 @@ class _Relay:
     """One request, and how far it has come over all the engines that it has been on."""
 
     request: GenerateRequest
+    pool: Pool
     write: Write
     traceparent: str
     deadline: float | None
@@ -50,14 +52,34 @@ class _Relay:
 
 
 class Gateway(ManyServicer):
-    def __init__(self, pool: Pool, max_requests: int = MAX_REQUESTS, model: str = "") -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        max_requests: int = MAX_REQUESTS,
+        model: str = "",
+        coordinator: str | None = None,
+    ) -> None:
         """`model` is for requests that name none. Without it they go to any engine."""
         self.pool, self.meter, self._model = pool, Meter(), model
         # As of each team's latest request.
         self._weights: dict[str, float] = {}
         self._quotas: dict[str, int] = {}
-        self.admission = Admission(lambda: pool.capacity, max_requests, self._weights, self._quotas)
-        pool.on_change = self.admission.admit
+        self._max_requests = max_requests
+        self._shared = self._make_lane(pool)
+        self.admission = self._shared.admission
+        self.run_engines = RunEngines(coordinator, self._make_lane) if coordinator else None
+
+    def _make_lane(self, pool: Pool) -> Lane:
+        limits = self._max_requests, self._weights, self._quotas
+        lane = Lane(pool, Admission(lambda: pool.capacity, *limits))
+        pool.on_change = lane.admission.admit
+        return lane
+
+    async def _lane_for(self, request: GenerateRequest) -> Lane:
+        policy = request.policy
+        if self.run_engines and request.team and policy.run and policy.kind == WEIGHTS_KIND_FULL:
+            return await self.run_engines.lane(policy.run)
+        return self._shared
 
     def charge_to(self, who: Caller, request: GenerateRequest) -> None:
         """Engines go by the request's team to keep caches and weights apart."""
@@ -84,12 +106,13 @@ class Gateway(ManyServicer):
         team, most = request.team, min(max(sampling.max_tokens, 0), 2**20)
         request.model = request.model or self._model
         with tracing.span(f"text_completion {request.model}", traceparent) as span:
-            relay = _Relay(request, write, span.traceparent, deadline)
-            await self.admission.enter(team, most + min(max(request.prompt_logprobs, 0), context))
+            lane = await self._lane_for(request)
+            relay = _Relay(request, lane.pool, write, span.traceparent, deadline)
+            await lane.admission.enter(team, most + min(max(request.prompt_logprobs, 0), context))
             try:
                 await self._relay(relay)
             finally:
-                self.admission.leave(team, most - relay.sampled)
+                lane.admission.leave(team, most - relay.sampled)
                 cached = relay.last.cached_tokens if relay.last else 0
                 self.meter.add(team, context, cached, relay.sampled)
             assert relay.last
@@ -107,11 +130,11 @@ class Gateway(ManyServicer):
             )
 
     async def _relay(self, relay: _Relay) -> None:
-        request = relay.request
+        request, pool = relay.request, relay.pool
         tried: list[EngineState] = []
         failure: Refusal | None = None
-        while len(tried) < _ATTEMPTS and (placement := await self._place(request, tried)):
-            member = self.pool.members[placement.engine.address]
+        while len(tried) < _ATTEMPTS and (placement := await self._place(pool, request, tried)):
+            member = pool.members[placement.engine.address]
             relayed: list[int] = []
             try:
                 await self._stream(member, relay, relayed)
@@ -123,28 +146,30 @@ class Gateway(ManyServicer):
                 failure = refusal
                 if refusal.code in _ENGINE_FAULTS:
                     member.breaker.failed(time.monotonic())
-                    self.pool.refresh(member)
+                    pool.refresh(member)
             finally:
-                self.pool.router.release(placement)
+                pool.router.release(placement)
             tried.append(placement.engine)
             if relayed:
                 go_on_after(request, relayed)
-        raise failure or self._no_engine(request.model)
+        raise failure or self._no_engine(pool, request.model)
 
-    async def _place(self, request: GenerateRequest, tried: list[EngineState]) -> Placement | None:
-        router, started = self.pool.router, time.monotonic()
+    async def _place(
+        self, pool: Pool, request: GenerateRequest, tried: list[EngineState]
+    ) -> Placement | None:
+        router, started = pool.router, time.monotonic()
         placement = router.place(request, request.policy.uri, started, tried)
         if placement is None and not tried:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_WAIT_FOR_AN_ENGINE_SECONDS):
                     while placement is None:
-                        await self.pool.changed.wait()
+                        await pool.changed.wait()
                         placement = router.place(request, request.policy.uri, time.monotonic())
         return placement
 
-    def _no_engine(self, model: str) -> Refusal:
+    def _no_engine(self, pool: Pool, model: str) -> Refusal:
         """Callers wait out UNAVAILABLE, which a model that nobody serves must not cause."""
-        served = {member.state.status.model for member in self.pool.members.values()}
+        served = {member.state.status.model for member in pool.members.values()}
         if model and served and "" not in served and model not in served:
             return Refusal(StatusCode.NOT_FOUND, f"no engine serves {model:.200}")
         return Refusal(StatusCode.UNAVAILABLE, "no engine is available")

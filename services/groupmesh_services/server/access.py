@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 from cachetools import LRUCache
@@ -13,7 +14,7 @@ from cachetools import LRUCache
 from groupmesh import rpc
 from groupmesh.v1 import teams_pb2 as pb
 from groupmesh.v1.teams_pb2_grpc import TeamServiceStub
-from groupmesh_services.server.statuses import Refusal
+from groupmesh_services.server.statuses import Context, Refusal
 
 _MEMBERS, _WORKERS = {pb.ROLE_MEMBER}, {pb.ROLE_WORKER}
 _BOTH = _MEMBERS | _WORKERS
@@ -24,6 +25,8 @@ _ALLOWED = {
     "TeamService/GetUsage": _MEMBERS,
     "WorkService": _WORKERS,
     "TrainingService": _WORKERS,
+    "TrainingService/ListRunEngines": {pb.ROLE_ADMIN},
+    "GatewayService/SetAsleep": _WORKERS,
     "RendezvousService": _WORKERS,
     "GenerationService": _BOTH,
     "RolloutService": _BOTH,
@@ -64,6 +67,11 @@ _caller: ContextVar[Caller] = ContextVar("caller", default=ADMIN)
 
 def caller() -> Caller:
     return _caller.get()
+
+
+def peer_host(context: Context) -> str:
+    """Returns the IP address that a call comes from."""
+    return unquote(context.peer()).partition(":")[2].rpartition(":")[0]
 
 
 def asking(coordinator: str) -> Lookup:

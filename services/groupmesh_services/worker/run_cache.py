@@ -13,6 +13,7 @@ from typing import Generic, Protocol, TypeVar
 from groupmesh import rpc
 from groupmesh.errors import UserError
 from groupmesh.rpc.credentials import own_token
+from groupmesh.runs.mirror import pull_uploads
 from groupmesh.v1.runs_pb2 import GetRunRequest
 from groupmesh.v1.runs_pb2_grpc import RunServiceStub
 from groupmesh_services.server.access import Guard, asking
@@ -105,5 +106,6 @@ class RunCache(Generic[T]):
         if key not in self._built:
             async with self._building:
                 if key not in self._built:
+                    await asyncio.to_thread(pull_uploads, config_json)
                     self._built[key] = _Entry(await self._build(config_json))
         return self._built[key]

@@ -32,11 +32,26 @@ def up(
     teacher: Annotated[
         list[str] | None, typer.Option(help="Once for each further model that runs may distil.")
     ] = None,
+    storage: Annotated[
+        str,
+        typer.Option(
+            help="For teams and runs: a folder, or s3://BUCKET/PREFIX. Default: in --folder."
+        ),
+    ] = "",
 ) -> None:
     """Start a mesh on loopback, with workers for each team and no run."""
     from groupmesh.local.up import up
 
-    up(folder.absolute(), settings or [], team or [], port, http_port, print_json, teacher or [])
+    up(
+        folder.absolute(),
+        settings or [],
+        team or [],
+        port,
+        http_port,
+        print_json,
+        teacher or [],
+        storage,
+    )
 
 
 @app.command(

@@ -19,9 +19,10 @@ from groupmesh.config.section import (
 
 _SERVED = {"urls", "served_model", "api_key"}
 _LOCAL = {"replicas", "max_requests", "probe", "share_gpu"}
+_STARTED = {"command", "arguments", "gpu_share", "tensor_parallel", "expert_parallel"}
 _KEYS_OF = {
     "builtin": _LOCAL | {"cache_mb", "prefix_cache_mb"},
-    "vllm": _LOCAL | _SERVED | {"command", "arguments", "gpu_share"},
+    "vllm": _LOCAL | _SERVED | _STARTED,
     "openai": _SERVED,
 }
 _KEYS_OF["auto"] = (_KEYS_OF["builtin"] | _KEYS_OF["vllm"]) - _SERVED
@@ -53,6 +54,10 @@ class EngineSettings(Section):
     gpu_share: Annotated[Positive, Field(le=1)] | None = None
     """`vllm`: its share of a GPU's memory. Unset: 0.9, or 0.8 in turns with ranks, or 0.5
     beside them, divided among the engines on it."""
+    tensor_parallel: Annotated[Count, Field(le=64)] = 1
+    """`vllm`: GPUs of each engine."""
+    expert_parallel: bool = False
+    """`vllm`: give each of those other experts, in place of a part of every expert."""
     urls: Annotated[list[Url], BeforeValidator(as_list)] = Field(default_factory=list)
     """`vllm`: servers that are running already. `openai`: the base URL, as a rule ending in /v1."""
     served_model: Text | None = None
@@ -73,13 +78,15 @@ class EngineSettings(Section):
             self.command = absolute(self.command, info)
         used = _KEYS_OF.get(self.kind, _LOCAL | {"options"}) | {"kind"}
         if self.urls:
-            used -= {"replicas", "command", "arguments", "gpu_share"}
+            used -= {"replicas", *_STARTED}
         for key, field in type(self).model_fields.items():
             if key not in used and getattr(self, key) != field.get_default(
                 call_default_factory=True
             ):
                 why = "with `urls`" if self.urls and "urls" in used else f"by kind {self.kind!r}"
                 raise KeyProblem(key, f"would be ignored {why}")
+        if self.expert_parallel and self.tensor_parallel == 1:
+            raise KeyProblem("expert_parallel", "would be ignored, because tensor_parallel is 1")
         if self.kind == "openai" and len(self.urls) != 1:
             raise KeyProblem("urls", "needs the chat server's one URL")
         return self

@@ -33,8 +33,6 @@ from groupmesh.config.vision import Vision
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Identifier = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-# Redis holds a run's groups from its last checkpoint to the end of the sampling window.
-MAX_STORED_TOKENS = 2**31
 
 
 class Rollout(Section):
@@ -116,7 +114,14 @@ class TrainerSettings(Section):
     max_nodes: Annotated[Count, Field(le=4096)] = 1
     """Nodes join up to this number. `train` starts them all on this machine."""
     shard: bool = False
-    """Split weights, gradients and optimizer among the ranks with FSDP2."""
+    """Split weights, gradients and optimizer among the ranks with FSDP2. The next three keys
+    turn it on. See [large models](large-models.md)."""
+    shard_size: Count | None = None
+    """Ranks that hold one copy of the model between them (hybrid sharding). Unset: all."""
+    tensor_parallel: Count = 1
+    """Ranks that split each layer's matmuls. It divides `processes`."""
+    expert_parallel: Count = 1
+    """Ranks that each hold other experts. It is a multiple of `tensor_parallel`."""
     checkpoint_every: Count = 10
     """Steps between checkpoints. The last step and an interrupt save one too."""
     keep_checkpoints: Count = 2
@@ -130,6 +135,7 @@ class TrainerSettings(Section):
             raise KeyProblem("micro_batch_size", "cannot be set together with micro_batch_tokens")
         if self.shuffle and not self.mini_batch_prompts:
             raise KeyProblem("shuffle", "would be ignored, because mini_batch_prompts is not set")
+        self._check_parallelism()
         if self.quantization and (self.shard or not self.lora):
             raise KeyProblem("quantization", "needs lora, and cannot be set together with shard")
         if self.min_nodes > self.max_nodes:
@@ -137,6 +143,28 @@ class TrainerSettings(Section):
         if self.learning_rate is None:
             self.learning_rate = 1e-4 if self.lora else 1e-6
         return self
+
+    def _check_parallelism(self) -> None:
+        tensor, experts = self.tensor_parallel, self.expert_parallel
+        copy = self.shard_size or self.processes * self.max_nodes
+        if self.shard_size or tensor > 1 or experts > 1:
+            if not self.shard and "shard" in self.model_fields_set:
+                raise KeyProblem(
+                    "shard", "is needed by shard_size, tensor_parallel and expert_parallel"
+                )
+            self.shard = True
+        if self.processes % tensor:
+            raise KeyProblem("tensor_parallel", "must divide processes")
+        if experts > 1 and (experts % tensor or copy % experts):
+            raise KeyProblem(
+                "expert_parallel",
+                f"must be a multiple of tensor_parallel, and divide the {copy} ranks of a copy",
+            )
+        if copy % tensor or self.processes * self.max_nodes % copy:
+            raise KeyProblem(
+                "shard_size",
+                "must be a multiple of tensor_parallel, and divide processes x max_nodes",
+            )
 
 
 class Teacher(Section):
@@ -153,6 +181,8 @@ class Recovery(Section):
     """Seconds of silence after which a process is replaced. A lease lasts half as long."""
     restarts: CountOrZero = 3
     """How often in a row a process may die before the run ends."""
+    save_deadline: Annotated[Count, Field(le=86400)] = 1800
+    """Seconds that ranks have to end their update and save, once they are told to stop."""
 
 
 class Config(RewardSettings):
@@ -311,12 +341,4 @@ class Config(RewardSettings):
             raise KeyProblem(key, "needs rows in data.eval")
         if rollout.prompts_per_step % (trainer.mini_batch_prompts or 1):
             raise KeyProblem("trainer.mini_batch_prompts", "must divide rollout.prompts_per_step")
-        steps = min(trainer.checkpoint_every + rollout.max_staleness + 1, trainer.steps)
-        episodes = steps * rollout.prompts_per_step * self.episodes_per_group
-        if episodes * (rollout.prompt_length + rollout.response_length) > MAX_STORED_TOKENS:
-            raise KeyProblem(
-                "trainer.checkpoint_every",
-                f"Redis would hold {episodes:,} episodes, which at full length is past the limit "
-                f"of {MAX_STORED_TOKENS:,} tokens. Save more often, or use smaller steps",
-            )
         return self

@@ -5,18 +5,10 @@ import json
 import os
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlparse
 
-from groupmesh.errors import GroupmeshError, UserError
+from groupmesh.errors import UserError
 
 FORMAT = 1
-
-
-def path_of(uri: str) -> Path:
-    parts = urlparse(uri)
-    if parts.scheme != "file":
-        raise GroupmeshError(f"{uri}: only file:// is supported")
-    return Path(unquote(parts.path))
 
 
 def fsync(path: Path) -> None:

@@ -20,10 +20,12 @@ from groupmesh.memory.machine import Machine, this_host, this_machine
 from groupmesh.memory.plan import Planner
 from groupmesh.memory.shape import shape_of
 from groupmesh.models.chat import ChatFormat, keep_torch_out
+from groupmesh.models.parallelism import check_parallelism
 from groupmesh.models.teacher import check_teacher, locate_teacher
 from groupmesh.process.hardware import engine_kind, shares_gpu, teachers_of
 from groupmesh.protocol.trajectories import sampled_tokens
 from groupmesh.runs.copying import copy_rows
+from groupmesh.vision.catalogue import family_of
 
 log = logging.getLogger(__name__)
 _SAMPLED_ROWS, _SEARCHED_ROWS = 32, 20_000
@@ -103,7 +105,15 @@ def _planner(
             f"trainer.processes: each of the {config.trainer.processes} needs a GPU of its own, "
             f"and there are {machine.gpus}"
         )
+    if 0 < machine.gpus < (size := config.engine.tensor_parallel):
+        raise UserError(f"engine.tensor_parallel: is {size}, and there are {machine.gpus} GPUs")
     check_quantization(config, folder, engine_kind(config.engine, machine.gpus))
+    if config.trainer.tensor_parallel > 1 or config.trainer.expert_parallel > 1:
+        from transformers import AutoConfig
+
+        sizes = config.trainer.tensor_parallel, config.trainer.expert_parallel
+        multimodal = family_of(folder, config.vision.family) is not None
+        check_parallelism(AutoConfig.from_pretrained(folder), *sizes, multimodal)
     limit = config.rollout.prompt_length
     prompts = Prompts(limit, limit)
     # What tools, agents and images add to a prompt is known only once they have loaded.

@@ -25,7 +25,6 @@ from groupmesh.process import hardware
 from groupmesh.process.entry import LOG_LEVEL
 from groupmesh.process.tether import python_module
 from groupmesh.rpc import credentials
-from groupmesh.runs.checkpoints import SAVE_SECONDS
 
 log = logging.getLogger(__name__)
 _QUIET_SECONDS = 2
@@ -218,7 +217,8 @@ class Mesh:
 
     def stop_trainers(self) -> None:
         """The ranks save first, and then torchrun and the host each need a moment to end."""
-        self.supervisor.stop(self._trainers, SAVE_SECONDS + 5)
+        recovery = self.supervisor.recovery or Recovery()
+        self.supervisor.stop(self._trainers, recovery.save_deadline + 5)
 
     def _host(self, agent_loop: str, reward: str, *arguments: str) -> list[str]:
         return python_module(

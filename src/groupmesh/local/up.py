@@ -40,6 +40,7 @@ def up(
     http_port: int,
     emit: Callable[[Any], None],
     teachers: Sequence[str] = (),
+    storage: str = "",
 ) -> None:
     """Serves until it is interrupted. The folder keeps teams, tokens and runs for the next time."""
     config = engine_config([f"model={MODEL}", *settings])
@@ -58,7 +59,7 @@ def up(
         with Mesh(
             scratch, folder / "logs", queues=True, token=admin, addresses=addresses, metrics=True
         ) as mesh:
-            _start(mesh, config, folder, teams, teachers)
+            _start(mesh, config, folder, teams, teachers, storage or str(folder / "storage"))
             address = mesh.address["coordinator"]
             emit(
                 {
@@ -100,9 +101,14 @@ def _checked_teachers(config: Config, names: Sequence[str]) -> list[str]:
 
 
 def _start(
-    mesh: Mesh, config: Config, folder: Path, teams: Sequence[str], teachers: Sequence[str]
+    mesh: Mesh,
+    config: Config,
+    folder: Path,
+    teams: Sequence[str],
+    teachers: Sequence[str],
+    place: str,
 ) -> None:
-    tokens, storage = folder / "tokens", f"--storage={folder / 'storage'}"
+    tokens, storage = folder / "tokens", f"--storage={place}"
     coordinator = mesh.address["coordinator"]
     mesh.start_coordinator(
         folder / "redis", storage, f"--models={config.model}", "--teachers", *teachers

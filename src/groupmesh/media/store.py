@@ -9,12 +9,13 @@ import io
 import json
 import secrets
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from groupmesh.config.vision import Vision
+from groupmesh.formats import object_store
 from groupmesh.formats.storage import commit
 from groupmesh.media import decoding
 from groupmesh.media.marks import DIGEST, Mark
@@ -90,10 +91,19 @@ class MediaStore:
         for file in other.folder.iterdir() if other.folder.is_dir() else ():
             if not (path := self.folder / file.name).exists():
                 commit(Path(shutil.move(file, self._draft())), path)
+            object_store.push(path)
+
+    def fetch(self, marks: Iterable[Mark]) -> None:
+        """Brings the files from an object store, so that reading them later does not wait."""
+        for path in (self.path(mark.digest) for mark in marks):
+            if not path.exists():
+                object_store.pull(path)
 
     def _open(self, mark: Mark) -> Any:
         try:
-            return decoding.open_image(self.path(mark.digest))
+            if not (path := self.path(mark.digest)).exists():
+                object_store.pull(path)
+            return decoding.open_image(path)
         except FileNotFoundError:
             raise ValueError(f"no {mark.kind} is stored as {mark.digest}") from None
 
@@ -102,6 +112,8 @@ class MediaStore:
             checked = content()
             (draft := self._draft()).write_bytes(checked)
             commit(draft, path)
+        if not object_store.exists(path):
+            object_store.push(path)
         return mark
 
     def _draft(self) -> Path:

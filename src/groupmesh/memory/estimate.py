@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 
 from groupmesh.config import Config
+from groupmesh.config.parallelism import Layout
 from groupmesh.memory.machine import Machine
 from groupmesh.memory.shape import ModelShape
 from groupmesh.memory.sizing import (
@@ -61,6 +62,7 @@ class Estimate:
         self._config, self._shape, self._machine, self._prompts = config, shape, machine, prompts
         self._item = machine.item_bytes(config.dtype)
         self._ranks = config.trainer.processes * config.trainer.max_nodes
+        self._layout = Layout.of(config.trainer, self._ranks)
         lora = config.trainer.lora
         self._adapter = shape.adapter_parameters(lora) if lora else 0
         is_whole = not (config.trainer.shard or config.trainer.quantization)
@@ -76,7 +78,8 @@ class Estimate:
 
     def _on_a_gpu(self) -> float:
         config, gpus = self._config, self._machine.gpus
-        engines = math.ceil((self._engines + bool(self._teacher)) / gpus)
+        split = config.engine.tensor_parallel
+        engines = math.ceil((self._engines + bool(self._teacher)) * split / gpus)
         ranks = math.ceil(self._ranks / gpus)
         sampling = max(engines * self.engine, (engines - 1) * self.engine + self._teacher)
         sampling *= 1 if self._kind == "vllm" else _GPU_SLACK
@@ -101,13 +104,11 @@ class Estimate:
             engine += 2 * shape.parameters if is_16_bits else weights
         if not trainer.lora:  # A new version's file and tensors, and a checkpoint's copy.
             engine += 1.2 * weights
-            copy = shape.parameters * 12 / (self._ranks if trainer.shard else 1)
+            copy = shape.parameters * 12 / (self._ranks // self._layout.replicas)
             rank += max(copy - self._pass(), 0)
-        if trainer.shard:
-            rank += shape.parameters * (self._item if trainer.lora else 4)  # It is read whole.
-        elif self._is_fused and is_mapped:
+        if self._is_fused and is_mapped:
             rank += self._models * _FUSED_SHARE * weights
-        ranks_share = bool(trainer.lora) and not trainer.quantization
+        ranks_share = bool(trainer.lora) and not (trainer.quantization or trainer.shard)
         sharers = engines + self._ranks * self._models * ranks_share if is_mapped else 0
         services = _SERVICES + config.scoring.workers * _SCORER
         total = services + engines * (engine + _TORCH) + self._ranks * (rank + _TORCH)
@@ -116,7 +117,7 @@ class Estimate:
     def _teacher_engine(self, shape: ModelShape) -> float:
         """Returns the bytes of an engine that only scores. On the host, its process's too."""
         config, machine = self._config, self._machine
-        weights = shape.parameters * self._item
+        weights = shape.parameters * self._item / config.engine.tensor_parallel
         if machine.gpus and self._kind == "vllm":
             return max(engine_share(config, machine.gpus) * machine.capacity, weights + _VLLM_EXTRA)
         tokens = max(PREFILL_TOKENS, self._prompts.longest + config.rollout.response_length)
@@ -140,8 +141,16 @@ class Estimate:
             )
         if trainer.shard:
             # The embeddings and two layers are whole at a time, as are their new gradients.
-            whole = shape.embeddings + 2 * (shape.parameters - shape.embeddings) / shape.layers
-            return state / self._ranks + whole * (2 * item if trainer.lora else 2 * item + 4)
+            layout, adapter = self._layout, 16 * self._adapter
+            dense = (shape.parameters - shape.embeddings - shape.experts) / layout.tensor
+            layer = (dense + shape.experts / layout.experts) / shape.layers
+            whole = shape.embeddings / layout.tensor + 2 * layer
+            # Unless experts are split, each tensor-parallel rank has the same shard of them.
+            repeated = (
+                shape.experts / shape.parameters * (layout.tensor - 1) * (layout.experts == 1)
+            )
+            shard = (state - adapter) * (1 + repeated) / (layout.shards * layout.tensor)
+            return shard + adapter + whole * (2 * item if trainer.lora else 2 * item + 4)
         # Autocast rounds every matrix, and keeps the copy for the backward pass.
         return state + (weights if not trainer.lora and item < 4 else 0)
 
@@ -152,7 +161,7 @@ class Estimate:
         response = self._prompts.target or rollout.response_length
         each = response + (prompt / size if shape.is_tuned else prompt)
         groups = trainer.mini_batch_prompts or rollout.prompts_per_step
-        episodes = math.ceil(groups * size / self._ranks)
+        episodes = math.ceil(groups * size / self._layout.data)
         budget = trainer.micro_batch_tokens or default_micro_batch_tokens(
             self._prompts.longest, self._machine.device, self._item
         )
@@ -189,7 +198,8 @@ class Estimate:
         norms = (2 * hidden + head_norms) * (4 if trainer.lora else 4 + residual)
         inputs = hidden * (5 if residual > item else 2)
         recurrent = 4 * _KEPT_BY_DELTA_RULE * shape.recurrent_values
-        return norms + recurrent + item * (inputs + 4 * shape.mlp + attention)
+        split = (4 * shape.mlp + attention) / self._layout.tensor
+        return norms + recurrent + item * (inputs + split)
 
     def _logits(self, tokens: float, sampled: float) -> float:
         shape, item, config = self._shape, self._item, self._config
@@ -212,7 +222,8 @@ class Estimate:
         weights, length = shape.parameters * item, self._prompts.longest + response
         if self._kind == "vllm" and self._machine.gpus:
             share = engine_share(self._config, self._machine.gpus) * self._machine.capacity
-            least = weights + (rollout.prompt_length + response) * token + _VLLM_EXTRA
+            held = weights + (rollout.prompt_length + response) * token
+            least = held / settings.tensor_parallel + _VLLM_EXTRA
             # With too small a share it does not start, however much the card has free.
             return share if least <= share else max(least, self._machine.capacity)
         opened = rollout.prompts_per_step * (rollout.max_staleness + 1) * rollout.group_size

@@ -92,6 +92,10 @@ class Planner:
             yield [f"engine.cache_mb={mb} engine.prefix_cache_mb={mb // 4}" for mb in (4096, 512)]
         elif machine.gpus:
             yield [f"engine.gpu_share={share}" for share in (0.9, 0.7, 0.3, 0.2)]
+            sizes = [
+                size for size in (2, 4, 8) if config.engine.tensor_parallel < size <= machine.gpus
+            ]
+            yield [f"engine.tensor_parallel={size}" for size in sizes]
         if machine.gpus > 1:
             counts = range(max(trainer.processes, 2), machine.gpus // trainer.max_nodes + 1)
             yield [f"trainer.shard=true trainer.processes={count}" for count in counts]

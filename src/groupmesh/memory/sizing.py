@@ -6,7 +6,7 @@ from groupmesh.config import Config
 from groupmesh.config.engine import EngineSettings
 from groupmesh.memory.machine import Machine
 from groupmesh.memory.shape import ModelShape
-from groupmesh.process.hardware import engine_kind, gpus_are_crowded, shares_gpu, teachers_of
+from groupmesh.process.hardware import engine_gpus, engine_kind, gpus_are_crowded, shares_gpu
 
 #: Bounds a prefill's activations, and how long it holds up the rows that are running.
 PREFILL_TOKENS = 2048
@@ -45,8 +45,7 @@ def engine_share(config: Config, gpus: int) -> float:
     settings = config.engine
     beside_ranks = settings.share_gpu is None and gpus_are_crowded(config, gpus)
     share = 0.8 if shares_gpu(config, gpus) else 0.5 if beside_ranks else 0.9
-    engines = settings.replicas + len(teachers_of(config))
-    return settings.gpu_share or share / math.ceil(engines / (gpus or 1))
+    return settings.gpu_share or share / math.ceil(engine_gpus(config) / (gpus or 1))
 
 
 def size_engine(config: Config, shape: ModelShape, machine: Machine, room: float) -> None:

@@ -1,6 +1,6 @@
 """Loads a causal model onto the hardware that is here."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from groupmesh.errors import UserError, describe
 from groupmesh.models.cuda import is_out_of_memory
@@ -51,8 +52,15 @@ def load_model(
     *,
     multimodal: bool = False,
     nf4: bool = False,
+    distribute: Callable[[Any], None] | None = None,
+    spill: Path | None = None,
 ) -> Any:
-    """Loads in eval mode: dropout would make the trainer's logprobs differ from the sampler's."""
+    """Loads in eval mode: dropout would make the trainer's logprobs differ from the sampler's.
+
+    `distribute` shards the model while it is still empty, and this rank then reads only its part.
+    With a `spill` folder the layers stay on the disk, for `stored_parameter`. A quantized
+    checkpoint is unpacked whole in either case.
+    """
     options: dict[str, Any] = {}
     if method := stored_quantization(folder, nf4=nf4):  # Their kernels have no gradient.
         kind = transformers.Mxfp4Config if method == "mxfp4" else transformers.FineGrainedFP8Config
@@ -61,15 +69,24 @@ def load_model(
         options = {"quantization_config": _nf4(dtype), "device_map": {"": device}}
     try:
         loader = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+        if distribute and not options:
+            return _load_sharded(folder, dtype, device, multimodal, distribute).eval()
+        if spill and not options:
+            places = dict(_layers_on_disk(empty_model(folder, dtype, multimodal)))
+            return loader.from_pretrained(
+                folder, dtype=dtype, device_map=places, offload_folder=spill
+            ).eval()
         model = loader.from_pretrained(folder, dtype=dtype, **options)
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, UserError):
             raise
         reason = describe(error).splitlines()[0]
         raise UserError(f"model: {folder} does not load as a causal model: {reason}") from error
     if "device_map" not in options:
         for parameter in model.parameters() if options else ():
             parameter.data = parameter.data.to(dtype)  # The experts may come in bfloat16.
+        if distribute:
+            distribute(model)
         return model.to(device).eval()
     for module in model.eval().modules():
         # In eval mode, some CPUs repack such a matrix into a form that has no gradient.
@@ -77,10 +94,56 @@ def load_model(
     return model
 
 
-def save_model(model: Any, source: Path, target: Path) -> None:
-    """Names the weights as `source` does. For one that was unpacked, transformers 5.17 would then
-    lose the experts."""
-    model.save_pretrained(target, save_original_format=not stored_quantization(source))
+def empty_model(folder: Path, dtype: torch.dtype, multimodal: bool = False) -> Any:
+    """Builds the model on the meta device, where it takes no memory."""
+    loader = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+    with torch.device("meta"):
+        return loader.from_config(transformers.AutoConfig.from_pretrained(folder), dtype=dtype)
+
+
+def stored_parameter(model: Any, name: str) -> torch.Tensor:
+    """Returns a parameter of a model that was loaded with `spill`."""
+    from transformers.integrations.accelerate import load_offloaded_parameter
+
+    held: torch.Tensor = model.get_parameter(name).data
+    return load_offloaded_parameter(model, name).to(held.dtype) if held.is_meta else held
+
+
+def _layers_on_disk(module: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        yield prefix + name, "cpu"
+    for name, child in module.named_children():
+        if isinstance(child, GradientCheckpointingLayer):
+            yield prefix + name, "disk"
+        elif any(isinstance(inner, GradientCheckpointingLayer) for inner in child.modules()):
+            yield from _layers_on_disk(child, f"{prefix}{name}.")
+        else:
+            yield prefix + name, "cpu"
+
+
+def _load_sharded(
+    folder: Path,
+    dtype: torch.dtype,
+    device: torch.device,
+    multimodal: bool,
+    distribute: Callable[[Any], None],
+) -> Any:
+    """Overrides the step in which transformers shards a model, between building and filling it.
+    Its own FSDP would make the output layer a unit, and ranks call that unequally often."""
+    from transformers.distributed import DistributedConfig
+
+    def instead(model: Any, *unused: object) -> Any:
+        model.__class__ = kind
+        distribute(model)
+        return model
+
+    kind = type(empty := empty_model(folder, dtype, multimodal))
+    members = {"maybe_distribute_model": staticmethod(instead), "__module__": kind.__module__}
+    loader: Any = type(kind.__name__, (kind,), members)
+    options = {"device_map": {"": device}, "distributed_config": DistributedConfig()}
+    model = loader.from_pretrained(folder, config=empty.config, dtype=dtype, **options)
+    # On the host a shard may be a view, which would keep the whole file mapped.
+    return model._apply(torch.clone) if device.type == "cpu" else model
 
 
 def _nf4(dtype: torch.dtype) -> Any:

@@ -1,30 +1,47 @@
 """A policy's weights: the base model's, with an adapter merged or with all of them replaced."""
 
-import hashlib
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from groupmesh.errors import GroupmeshError
-from groupmesh.formats.policies import policy_folder, weights_file
+from groupmesh.formats.policies import check_digest, policy_folder, weights_files
 from groupmesh.models.names import name_in_text_model
+from groupmesh.models.tensor_files import TensorFiles
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA, PolicyVersion
 
 Weights = Mapping[str, Tensor]
 
 
-def read_weights(policy: PolicyVersion) -> dict[str, Tensor]:
-    path = weights_file(policy_folder(policy), policy.kind)
-    content = path.read_bytes()
-    if hashlib.sha256(content).hexdigest() != policy.digest:
-        raise GroupmeshError(f"{path} does not match its digest")
-    return safetensors.torch.load(content)
+def read_weights(policy: PolicyVersion) -> TensorFiles:
+    check_digest(policy, folder := policy_folder(policy))
+    return TensorFiles(weights_files(folder, policy.kind))
+
+
+class LazyWeights(Mapping[str, Tensor]):
+    """Makes each tensor when it is asked for, so that no whole extra copy is ever held."""
+
+    def __init__(self, names: Collection[str], make: Callable[[str], Tensor]) -> None:
+        self._names, self._make = names, make
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._make(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 @dataclass(frozen=True)
@@ -45,35 +62,17 @@ class Adapter:
         return Adapter(moved, self.scale)
 
 
-class _Merged(Mapping[str, Tensor]):
-    """Merges each matrix when it is asked for, so that no whole extra copy is ever held."""
-
-    def __init__(self, base: Weights, adapter: Adapter, transposed: Collection[str]) -> None:
-        self._base, self._adapter, self._transposed = base, adapter, transposed
-
-    def __getitem__(self, name: str) -> Tensor:
-        base = self._base[name]
-        if name not in self._adapter.factors:
-            return base
-        total = base.to(torch.float32, copy=True)
-        up, down = (factor.to(total) for factor in self._adapter.factors[name])
-        left, right = (down.T, up.T) if name in self._transposed else (up, down)
-        return total.addmm_(left, right, alpha=self._adapter.scale).to(base.dtype)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._base)
-
-    def __len__(self) -> int:
-        return len(self._base)
-
-
 class BaseWeights:
     """Keeps a model's weights as they were loaded, whatever is installed in it later."""
 
-    def __init__(self, model: Any, tower: Collection[str] = ()) -> None:
+    def __init__(
+        self, model: Any, tower: Collection[str] = (), read: Callable[[str], Tensor] | None = None
+    ) -> None:
+        """`read` gives the parameters of a model that keeps them on the disk."""
         #: The names of the vision encoder's weights, which full weights omit unless it is trained.
         self.tower = tower
         self._base = {name: parameter.data for name, parameter in model.named_parameters()}
+        self._read = read or self._base.__getitem__
         layers = {f"{name}.weight": layer for name, layer in model.named_modules()}
         self._transposed = {name for name, layer in layers.items() if isinstance(layer, Conv1D)}
         # Outputs and inputs, which a quantized matrix's own shape does not tell.
@@ -81,30 +80,53 @@ class BaseWeights:
             name: (layer.out_features, layer.in_features)
             for name, layer in layers.items()
             if isinstance(layer, torch.nn.Linear) and name in self._base
-        } | {name: tuple(self._base[name].T.shape) for name in self._transposed}
+        } | {name: tuple(self._base[name].shape)[::-1] for name in self._transposed}
 
     def under(self, policy: PolicyVersion) -> Weights:
         """Returns the policy's parameters by name. Those that it leaves alone are not copied."""
+        base = self._base
         if not policy.uri:
-            return self._base
+            return LazyWeights(base, self._read)
         if policy.kind == WEIGHTS_KIND_LORA:
-            return _Merged(self._base, self.adapter(policy), self._transposed)
-        stored = {self._own(name): value for name, value in read_weights(policy).items()}
-        frozen = {name: self._base[name] for name in self.tower if name not in stored}
-        if _shapes(stored | frozen) != _shapes(self._base):
-            raise GroupmeshError(f"{policy.uri} holds the weights of another model")
-        return {name: stored[name].to(self._base[name]) for name in stored} | frozen
+            adapter = self.adapter(policy)
+            return LazyWeights(base, lambda name: self.merged(adapter, name, self._read(name)))
+        files = read_weights(policy)
+        keys = self.keys_in(files, policy.uri)
+        return LazyWeights(
+            base,
+            lambda name: (
+                files[keys[name]].to(base[name].dtype) if name in keys else self._read(name)
+            ),
+        )
+
+    def keys_in(self, files: TensorFiles, uri: str) -> dict[str, str]:
+        """Maps parameters to their names in files of full weights, which have to fit the model."""
+        keys = {self._own(key): key for key in files}
+        shapes = {name: files.shape(key) for name, key in keys.items()}
+        frozen = {name: self._base[name].shape for name in self.tower}
+        if frozen | shapes != {name: tensor.shape for name, tensor in self._base.items()}:
+            raise GroupmeshError(f"{uri} holds the weights of another model")
+        return keys
+
+    def merged(
+        self, adapter: Adapter, name: str, part: Tensor, place: Sequence[slice] = (slice(None),) * 2
+    ) -> Tensor:
+        """Adds the adapter's change, in float32, to a matrix or to its part at `place`."""
+        if name not in adapter.factors:
+            return part
+        total = part.to(torch.float32, copy=True)
+        up, down = (factor.to(total) for factor in adapter.factors[name])
+        left, right = (down.T, up.T) if name in self._transposed else (up, down)
+        return total.addmm_(left[place[0]], right[:, place[1]], alpha=adapter.scale).to(part.dtype)
 
     def share_kept_by_merging(self, policy: PolicyVersion) -> float:
         """Returns how much of an adapter survives the rounding of a few of the merged matrices."""
         adapter = self.adapter(policy)
-        names = list(adapter.factors)[:: 1 + len(adapter.factors) // 8]
-        wide = {name: self._base[name].float() for name in names}
-        merged, exact = (_Merged(base, adapter, self._transposed) for base in (self._base, wide))
         kept = whole = 0.0
-        for name in names:
-            change = exact[name] - wide[name]
-            kept += float(((merged[name] - wide[name]) * change).sum())
+        for name in list(adapter.factors)[:: 1 + len(adapter.factors) // 8]:
+            wide = (base := self._read(name)).float()
+            change = self.merged(adapter, name, wide) - wide
+            kept += float(((self.merged(adapter, name, base) - wide) * change).sum())
             whole += float(change.square().sum())
         return kept / whole if whole else 1.0
 
@@ -134,7 +156,3 @@ def install(model: Any, weights: Weights) -> None:
     for name, parameter in model.named_parameters():
         if name in weights:
             parameter.data = weights[name]
-
-
-def _shapes(weights: dict[str, Tensor]) -> dict[str, torch.Size]:
-    return {name: tensor.shape for name, tensor in weights.items()}

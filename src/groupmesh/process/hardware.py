@@ -14,6 +14,7 @@ import psutil
 
 from groupmesh.config import Config
 from groupmesh.config.engine import EngineSettings
+from groupmesh.errors import UserError
 
 log = logging.getLogger(__name__)
 # In a container, under each version of cgroups.
@@ -73,6 +74,8 @@ def find_program(name: str) -> str | None:
 def engine_kind(settings: EngineSettings, gpus: int | None = None) -> str:
     if settings.kind != "auto":
         return settings.kind
+    if settings.tensor_parallel > 1:
+        return "vllm"
     return "vllm" if find_program(settings.command) and _count(gpus) else "builtin"
 
 
@@ -85,16 +88,27 @@ def teachers_of(config: Config) -> list[str]:
     return [config.teacher.model] if config.teacher and config.teacher.model != config.model else []
 
 
+def engine_gpus(config: Config) -> int:
+    """Returns how many GPUs the engines would have, if none shared one."""
+    return (config.engine.replicas + len(teachers_of(config))) * config.engine.tensor_parallel
+
+
+def gpus_of_engine(settings: EngineSettings, index: int) -> list[str]:
+    gpus, size = gpu_ids(), settings.tensor_parallel
+    if 0 < len(gpus) < size:
+        raise UserError(f"engine.tensor_parallel: is {size}, and there are {len(gpus)} GPUs")
+    return [gpus[(index * size + n) % len(gpus)] for n in range(size if gpus else 0)]
+
+
 def gpus_are_crowded(config: Config, gpus: int | None = None) -> bool:
     """Returns whether engines, which take the first GPUs, overlap ranks, which take the last."""
     ranks = config.trainer.processes * config.trainer.max_nodes
-    engines = config.engine.replicas + len(teachers_of(config))
-    return config.needs_engine and 0 < _count(gpus) < engines + ranks
+    return config.needs_engine and 0 < _count(gpus) < engine_gpus(config) + ranks
 
 
 def team_gpus(settings: EngineSettings, index: int, teachers: int = 0) -> list[str]:
     """Returns the GPUs that engines leave free, or else all, rotated so that teams start apart."""
-    taken = teachers + (0 if settings.urls else settings.replicas)
+    taken = (teachers + (0 if settings.urls else settings.replicas)) * settings.tensor_parallel
     gpus = (gpu_ids()[taken:] or gpu_ids())[::-1]
     return [gpus[(index + n) % len(gpus)] for n in range(len(gpus))]
 

@@ -1,5 +1,6 @@
 """A run's episodes: a Parquet file for each step, with plain columns and the messages whole."""
 
+import itertools
 import math
 import re
 from collections import deque
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from groupmesh.errors import UserError
+from groupmesh.formats import object_store
 from groupmesh.formats.storage import FORMAT
 from groupmesh.process.tracing import trace_id
 from groupmesh.protocol.narration import word
@@ -33,6 +35,7 @@ _SCHEMA = pa.schema(
     ],
     metadata={"groupmesh.format": str(FORMAT)},
 )
+_ROWS_AT_ONCE = 1024
 PLAIN_COLUMNS = [name for name in _SCHEMA.names if not name.endswith("_pb")]
 
 
@@ -41,7 +44,7 @@ def step_file(folder: Path, step: int) -> Path:
 
 
 def kept_steps(folder: Path) -> list[int]:
-    names = (path.name for path in folder.iterdir()) if folder.is_dir() else ()
+    names = object_store.children(folder)
     return sorted(int(name[:-8]) for name in names if re.fullmatch(r"[0-9]+\.parquet", name))
 
 
@@ -51,11 +54,12 @@ class EpisodeWriter:
     def __init__(self, folder: Path, last_step: int, budget_bytes: int) -> None:
         self._folder, self._budget = folder, budget_bytes
         self._kept: deque[tuple[Path, int]] = deque()
+        sizes = object_store.sizes(folder)
         for step in kept_steps(folder):
             if step > last_step:
-                step_file(folder, step).unlink(missing_ok=True)
+                object_store.remove(step_file(folder, step))
             else:
-                self._kept.append((path := step_file(folder, step), path.stat().st_size))
+                self._kept.append((path := step_file(folder, step), sizes.get(path.name, 0)))
         self._bytes = sum(size for _, size in self._kept)
         if budget_bytes:
             _SCHEMA.empty_table()  # pyarrow's first imports pandas, which would hold up a step.
@@ -66,14 +70,19 @@ class EpisodeWriter:
         self._folder.mkdir(exist_ok=True)
         # Readers of a folder pass over a name that starts with a dot.
         path, draft = step_file(self._folder, step), self._folder / ".draft"
-        table = pa.Table.from_pylist(list(_rows(step, groups)), _SCHEMA)
-        pq.write_table(table, draft, compression="zstd", write_statistics=["step", "reward"])
+        options = {"compression": "zstd", "write_statistics": ["step", "reward"]}
+        with pq.ParquetWriter(draft, _SCHEMA, **options) as file:
+            rows = _rows(step, groups)
+            while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+                file.write_table(pa.Table.from_pylist(some, _SCHEMA))
         draft.replace(path)
         self._kept.append((path, path.stat().st_size))
         self._bytes += self._kept[-1][1]
+        object_store.push(path)
+        object_store.evict(path)
         while self._bytes > self._budget and len(self._kept) > 1:
             oldest, size = self._kept.popleft()
-            oldest.unlink(missing_ok=True)
+            object_store.remove(oldest)
             self._bytes -= size
 
 

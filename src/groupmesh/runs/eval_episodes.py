@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from groupmesh.errors import UserError
+from groupmesh.formats import object_store
 from groupmesh.media.marks import shortened
 from groupmesh.protocol.narration import word
 from groupmesh.protocol.prompts import last_message
@@ -68,12 +69,13 @@ class Journal:
         """Stores the episodes in order. Past the budget, the oldest evaluations go."""
         if budget_bytes:
             write_record(self._final, lines)
+            object_store.push(self._final)
         self._partial.unlink(missing_ok=True)
         used = 0
         for _, _, path in reversed(stored(self._final.parent)):
             used += path.stat().st_size
             if used > budget_bytes > 0 and path != self._final:
-                path.unlink(missing_ok=True)
+                object_store.remove(path)
 
 
 def stored(folder: Path) -> list[tuple[int, str, Path]]:
@@ -96,6 +98,6 @@ def evaluations_of(directory: RunDirectory, step: int) -> dict[str, Path]:
 
 
 def roll_back(folder: Path, last_step: int) -> None:
-    for path in list(folder.glob("*")):
-        if (match := _NAME.fullmatch(path.name)) and int(match[1]) > last_step:
-            path.unlink(missing_ok=True)
+    for name in {*object_store.children(folder), *(path.name for path in folder.glob("*"))}:
+        if (match := _NAME.fullmatch(name)) and int(match[1]) > last_step:
+            object_store.remove(folder / name)

@@ -4,8 +4,9 @@ import json
 import logging
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ def _export_adapter(kept: KeptStep, out_dir: Path) -> None:
     if not kept.weights or kept.policy.kind != WEIGHTS_KIND_LORA:
         what = "all weights" if kept.weights else "the base model"
         raise UserError(f"--adapter: step {kept.step} of {kept.directory.root} is {what}")
-    _require_finite(kept, matrices := read_weights(kept.policy))
+    matrices = {name: _finite(kept, name, x) for name, x in read_weights(kept.policy).items()}
     folder = _model_folder(kept, weights=False)
     settings = json.loads((kept.weights / SETTINGS).read_bytes()) | {
         "base_model_name_or_path": config.model,  # In place of this machine's cache.
@@ -72,33 +73,38 @@ def _export_merged(kept: KeptStep, out_dir: Path, dtype_name: str | None) -> Non
     """Merges in float32, and writes in the given precision, or else in the run's."""
     import torch
 
-    from groupmesh.models.loading import load_model, pick_device, pick_dtype, save_model
-    from groupmesh.models.weights import BaseWeights, install
+    from groupmesh.models.loading import load_model, pick_device, pick_dtype, stored_parameter
+    from groupmesh.models.saving import save_model
+    from groupmesh.models.weights import BaseWeights, LazyWeights
     from groupmesh.vision.encoder import tower_parameters
 
     config, policy, folder = kept.directory.read().config, kept.policy, _model_folder(kept)
     multimodal = family_of(folder, config.vision.family) is not None
     dtype = pick_dtype(dtype_name or config.dtype, pick_device())
-    model = load_model(folder, dtype, torch.device("cpu"), multimodal=multimodal)
-    base = BaseWeights(model, tower_parameters(model) if multimodal else ())
-    install(model, base.under(policy))
-    _require_finite(kept, dict(model.named_parameters()))
-    is_adapter = policy.uri and policy.kind == WEIGHTS_KIND_LORA
-    if is_adapter and (share := base.share_kept_by_merging(policy)) < 0.9:
-        log.warning(
-            "merging into %s keeps about %.0f%% of what the run learnt. --adapter and "
-            "--dtype float32 keep all of it",
-            str(dtype).removeprefix("torch."),
-            100 * share,
-        )
-    chat = ChatFormat.of(folder, config)
-    if chat.stop_ids:
-        model.generation_config.eos_token_id = chat.stop_ids
-    with _filling(out_dir, last="config.json") as draft:
-        save_model(model, folder, draft)
+    with (
+        _filling(out_dir, last="config.json") as draft,
+        tempfile.TemporaryDirectory(dir=draft) as spill,
+    ):
+        cpu = torch.device("cpu")
+        model = load_model(folder, dtype, cpu, multimodal=multimodal, spill=Path(spill))
+        tower = tower_parameters(model) if multimodal else ()
+        base = BaseWeights(model, tower, partial(stored_parameter, model))
+        chat, merged = ChatFormat.of(folder, config), base.under(policy)
+        if chat.stop_ids:
+            model.generation_config.eos_token_id = chat.stop_ids
+        weights = LazyWeights(merged, lambda name: _finite(kept, name, merged[name]))
+        save_model(model, weights, folder, draft)
         chat.tokenizer.save_pretrained(draft)
         for file in folder.glob("*processor_config.json"):
             shutil.copyfile(file, draft / file.name)
+        is_adapter = policy.uri and policy.kind == WEIGHTS_KIND_LORA
+        if is_adapter and (share := base.share_kept_by_merging(policy)) < 0.9:
+            log.warning(
+                "merging into %s keeps about %.0f%% of what the run learnt. --adapter and "
+                "--dtype float32 keep all of it",
+                str(dtype).removeprefix("torch."),
+                100 * share,
+            )
 
 
 def _model_folder(kept: KeptStep, *, weights: bool = True) -> Path:
@@ -106,17 +112,19 @@ def _model_folder(kept: KeptStep, *, weights: bool = True) -> Path:
     return locate_model(config.model, config.model_revision, weights=weights)
 
 
-def _require_finite(kept: KeptStep, tensors: Mapping[str, Any]) -> None:
-    if name := next((name for name, value in tensors.items() if not value.isfinite().all()), None):
+def _finite(kept: KeptStep, name: str, tensor: Any) -> Any:
+    if not tensor.isfinite().all():
         raise UserError(
             f"step {kept.step} of {kept.directory.root} has weights that are not finite, as in "
             f"{name}. Export an earlier step, or train with a lower trainer.learning_rate"
         )
+    return tensor
 
 
 @contextmanager
 def _filling(out_dir: Path, last: str) -> Iterator[Path]:
     """Moves the `last` file in last, so that a folder that an interrupt left does not load."""
+    is_new = not out_dir.exists()
     try:
         out_dir.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out_dir) as draft:
@@ -125,3 +133,7 @@ def _filling(out_dir: Path, last: str) -> Iterator[Path]:
                 file.rename(out_dir / file.name)
     except OSError as error:
         raise UserError(f"cannot write to {out_dir}: {error.strerror}") from None
+    finally:
+        if is_new:
+            with suppress(OSError):  # It goes only if it has stayed empty.
+                out_dir.rmdir()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from groupmesh.errors import UserError, describe
+from groupmesh.formats.object_store import children
 from groupmesh.formats.policies import read_policy
 from groupmesh.runs.checkpoints import checkpoint_at, checkpoint_steps, latest_checkpoint
 from groupmesh.runs.curves import best_step
@@ -70,7 +71,7 @@ def resolve(run: Path, step: Step) -> KeptStep:
         step = best_of(directory)
         wanted = f"its best step, {step}"
     if step == 0:
-        return KeptStep(directory, 0, directory.start if directory.start.exists() else None)
+        return KeptStep(directory, 0, directory.start if children(directory.start) else None)
     if step is None:
         if not (checkpoint := latest_checkpoint(directory.checkpoints)):
             raise UserError(f"{run} has no checkpoint yet")

@@ -11,6 +11,7 @@ from groupmesh.config.sources import FileSet
 from groupmesh.data.archive import UploadedFolder
 from groupmesh.data.snapshot import Spend, unlimited
 from groupmesh.errors import UserError
+from groupmesh.formats import object_store
 from groupmesh.formats.policies import read_policy
 from groupmesh.formats.storage import commit, fsync
 from groupmesh.media.sources import Folder
@@ -80,18 +81,21 @@ class StagedRun:
         directory.root.mkdir(parents=True, exist_ok=True)
         MediaStore(directory.media).take_from(MediaStore(self.draft.media))
         directory.write(self.run)
+        object_store.push(directory.description)
         if self.draft.start.exists() or not self.run.config.start_from:
-            shutil.rmtree(directory.start, ignore_errors=True)
+            object_store.remove(directory.start)
         if self.draft.start.exists():
             shutil.rmtree(moved := directory.start.with_suffix(".draft"), ignore_errors=True)
             for file in Path(shutil.move(self.draft.start, moved)).iterdir():
                 fsync(file)
             commit(moved, directory.start)
+            object_store.push(directory.start)
         directory.dataset.mkdir(exist_ok=True)
         for rows in list(self.draft.dataset.iterdir()):
             target = directory.dataset / rows.name
             (moved := target.with_suffix(".draft")).unlink(missing_ok=True)  # It could be a link.
             commit(Path(shutil.move(rows, moved)), target)
+            object_store.push(target)
 
     def _stage_start(self, old: Config | None) -> None:
         """A run that is resumed keeps its own copy, since the source may have moved on or gone."""

@@ -8,9 +8,11 @@ from groupmesh.config import Config
 from groupmesh.config.schema import Lora
 from groupmesh.data.snapshot import Spend, unlimited
 from groupmesh.errors import UserError
-from groupmesh.formats.policies import read_policy, seal_policy, weights_file
+from groupmesh.formats.object_store import pull_folder
+from groupmesh.formats.policies import read_policy, seal_policy, weights_files
 from groupmesh.runs.adapters import SETTINGS, plain_rank, write_plain
 from groupmesh.runs.directory import RunDirectory
+from groupmesh.runs.mirror import pull_history
 from groupmesh.runs.references import parse_reference, resolve
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_FULL, WEIGHTS_KIND_LORA, PolicyVersion
 
@@ -30,7 +32,7 @@ def copy_start(
         kind = WEIGHTS_KIND_LORA if (source / SETTINGS).exists() else WEIGHTS_KIND_FULL
         target.mkdir(parents=True)
         if kind == WEIGHTS_KIND_FULL or plain_rank(source):
-            for file in filter(Path.exists, (weights_file(source, kind), source / SETTINGS)):
+            for file in filter(Path.exists, (*weights_files(source, kind), source / SETTINGS)):
                 spend(file.stat().st_size)
                 shutil.copyfile(file, target / file.name)
         elif convert:
@@ -71,6 +73,7 @@ def _locate(config: Config) -> Path | None:
     run, step = parse_reference(config.start_from or "")
     if step is None and (run / SETTINGS).exists():
         return run
+    pull_history(RunDirectory(run))
     if not RunDirectory(run).description.exists():
         advice = " A whole model belongs in `model`" if (run / "config.json").exists() else ""
         raise UserError(f"{run} is neither a run's directory nor a PEFT adapter's folder.{advice}")
@@ -81,4 +84,6 @@ def _locate(config: Config) -> Path | None:
     elif not config.model_revision:
         config.model_revision = theirs.model_revision
     log.info("Starting from step %d of %s", kept.step, run)
+    if kept.weights:
+        pull_folder(kept.weights)
     return kept.weights

@@ -277,14 +277,18 @@ class SetAsleepRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ASLEEP_FIELD_NUMBER: builtins.int
+    RUN_FIELD_NUMBER: builtins.int
     asleep: builtins.bool
     """False wakes them."""
+    run: builtins.str
+    """If set, it is for this run's own engines, and a worker of its team may call."""
     def __init__(
         self,
         *,
         asleep: builtins.bool = ...,
+        run: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["asleep", b"asleep"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["asleep", b"asleep", "run", b"run"]) -> None: ...
 
 global___SetAsleepRequest = SetAsleepRequest
 

@@ -51,7 +51,7 @@ class GenerateRequest(google.protobuf.message.Message):
     team: builtins.str
     """Whose share it counts against, and whose cache it may use. A gateway sets it from the token."""
     media_uri: builtins.str
-    """A file:// URI of the folder that holds them."""
+    """A file:// or s3:// URI of the folder that holds them."""
     prompt_logprobs: builtins.int
     """For how many of the context's last tokens to report logprobs. The first has none. It takes
     no `media` or `chunk_tokens`, and allows a `max_tokens` of 0.

@@ -104,6 +104,8 @@ class KeepRunRequest(google.protobuf.message.Message):
     HOST_FIELD_NUMBER: builtins.int
     LAUNCH_FIELD_NUMBER: builtins.int
     LEAVE_FIELD_NUMBER: builtins.int
+    ENGINE_PORTS_FIELD_NUMBER: builtins.int
+    ENGINE_TOKEN_FIELD_NUMBER: builtins.int
     run: builtins.str
     """teams/{team}/runs/{run}"""
     host: builtins.str
@@ -112,6 +114,12 @@ class KeepRunRequest(google.protobuf.message.Message):
     """As ClaimRun gave it."""
     leave: builtins.bool
     """Gives the place up instead."""
+    engine_token: builtins.str
+    """The token that they take."""
+    @property
+    def engine_ports(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The ports of the engines that it runs for the run, at the address that it calls from."""
+
     def __init__(
         self,
         *,
@@ -119,10 +127,68 @@ class KeepRunRequest(google.protobuf.message.Message):
         host: builtins.str = ...,
         launch: builtins.str = ...,
         leave: builtins.bool = ...,
+        engine_ports: collections.abc.Iterable[builtins.int] | None = ...,
+        engine_token: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "launch", b"launch", "leave", b"leave", "run", b"run"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engine_ports", b"engine_ports", "engine_token", b"engine_token", "host", b"host", "launch", b"launch", "leave", b"leave", "run", b"run"]) -> None: ...
 
 global___KeepRunRequest = KeepRunRequest
+
+@typing.final
+class RunEngine(google.protobuf.message.Message):
+    """An engine on one of a run's hosts."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: builtins.int
+    TOKEN_FIELD_NUMBER: builtins.int
+    address: builtins.str
+    """host:port"""
+    token: builtins.str
+    """To present to it."""
+    def __init__(
+        self,
+        *,
+        address: builtins.str = ...,
+        token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "token", b"token"]) -> None: ...
+
+global___RunEngine = RunEngine
+
+@typing.final
+class ListRunEnginesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    """teams/{team}/runs/{run}"""
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["run", b"run"]) -> None: ...
+
+global___ListRunEnginesRequest = ListRunEnginesRequest
+
+@typing.final
+class ListRunEnginesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENGINES_FIELD_NUMBER: builtins.int
+    @property
+    def engines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RunEngine]:
+        """Those of the hosts that have a place now."""
+
+    def __init__(
+        self,
+        *,
+        engines: collections.abc.Iterable[global___RunEngine] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engines", b"engines"]) -> None: ...
+
+global___ListRunEnginesResponse = ListRunEnginesResponse
 
 @typing.final
 class KeepRunResponse(google.protobuf.message.Message):
@@ -170,8 +236,11 @@ class ClaimRunResponse(google.protobuf.message.Message):
 
     RUN_FIELD_NUMBER: builtins.int
     LAUNCH_FIELD_NUMBER: builtins.int
+    OWN_ENGINES_FIELD_NUMBER: builtins.int
     launch: builtins.str
     """New each time that the run is created. It is the id of the rendezvous."""
+    own_engines: builtins.bool
+    """True if the host is to start engines for it, because shared ones take only adapters."""
     @property
     def run(self) -> groupmesh.v1.runs_pb2.Run:
         """Absent if none had room."""
@@ -181,9 +250,10 @@ class ClaimRunResponse(google.protobuf.message.Message):
         *,
         run: groupmesh.v1.runs_pb2.Run | None = ...,
         launch: builtins.str = ...,
+        own_engines: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["launch", b"launch", "run", b"run"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["launch", b"launch", "own_engines", b"own_engines", "run", b"run"]) -> None: ...
 
 global___ClaimRunResponse = ClaimRunResponse
 
@@ -211,9 +281,15 @@ global___AttachRequest = AttachRequest
 class AttachResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    NUMBER_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """Higher than that of every earlier attempt. It follows Redis's clock, so it outlasts its data."""
     def __init__(
         self,
+        *,
+        number: builtins.int = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["number", b"number"]) -> None: ...
 
 global___AttachResponse = AttachResponse
 

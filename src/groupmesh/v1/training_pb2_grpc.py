@@ -45,6 +45,11 @@ class TrainingServiceStub(object):
                 request_serializer=groupmesh_dot_v1_dot_training__pb2.KeepRunRequest.SerializeToString,
                 response_deserializer=groupmesh_dot_v1_dot_training__pb2.KeepRunResponse.FromString,
                 _registered_method=True)
+        self.ListRunEngines = channel.unary_unary(
+                '/groupmesh.v1.TrainingService/ListRunEngines',
+                request_serializer=groupmesh_dot_v1_dot_training__pb2.ListRunEnginesRequest.SerializeToString,
+                response_deserializer=groupmesh_dot_v1_dot_training__pb2.ListRunEnginesResponse.FromString,
+                _registered_method=True)
         self.Attach = channel.unary_unary(
                 '/groupmesh.v1.TrainingService/Attach',
                 request_serializer=groupmesh_dot_v1_dot_training__pb2.AttachRequest.SerializeToString,
@@ -80,6 +85,13 @@ class TrainingServiceServicer(object):
 
     def KeepRun(self, request, context):
         """A host keeps its place by calling this every second. ABORTED means that it has none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListRunEngines(self, request, context):
+        """For gateways: the engines that a run with full weights has on its hosts. Only an admin may.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -125,6 +137,11 @@ def add_TrainingServiceServicer_to_server(servicer, server):
                     servicer.KeepRun,
                     request_deserializer=groupmesh_dot_v1_dot_training__pb2.KeepRunRequest.FromString,
                     response_serializer=groupmesh_dot_v1_dot_training__pb2.KeepRunResponse.SerializeToString,
+            ),
+            'ListRunEngines': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRunEngines,
+                    request_deserializer=groupmesh_dot_v1_dot_training__pb2.ListRunEnginesRequest.FromString,
+                    response_serializer=groupmesh_dot_v1_dot_training__pb2.ListRunEnginesResponse.SerializeToString,
             ),
             'Attach': grpc.unary_unary_rpc_method_handler(
                     servicer.Attach,
@@ -202,6 +219,33 @@ class TrainingService(object):
             '/groupmesh.v1.TrainingService/KeepRun',
             groupmesh_dot_v1_dot_training__pb2.KeepRunRequest.SerializeToString,
             groupmesh_dot_v1_dot_training__pb2.KeepRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRunEngines(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/groupmesh.v1.TrainingService/ListRunEngines',
+            groupmesh_dot_v1_dot_training__pb2.ListRunEnginesRequest.SerializeToString,
+            groupmesh_dot_v1_dot_training__pb2.ListRunEnginesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -184,9 +184,9 @@ class PolicyVersion(google.protobuf.message.Message):
     attempt: builtins.str
     """The trainer attempt that published it."""
     uri: builtins.str
-    """A file:// URI of the folder with the weights and their manifest."""
+    """A file:// or s3:// URI of the folder with the weights and their manifest."""
     digest: builtins.str
-    """SHA-256 of the weights file, in hex."""
+    """SHA-256 of the weights file, in hex. Of several, it is that of their digests, joined by name."""
     base_revision: builtins.str
     """The base model's hub commit. Empty for a folder."""
     kind: global___WeightsKind.ValueType
@@ -612,6 +612,7 @@ class Group(google.protobuf.message.Message):
     SCORING_SECONDS_FIELD_NUMBER: builtins.int
     OVERLONG_FIELD_NUMBER: builtins.int
     ROW_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
     slot: builtins.int
     """From 0. With B prompts a step, step s trains on slots [(s-1)B, sB)."""
     error: builtins.str
@@ -628,6 +629,8 @@ class Group(google.protobuf.message.Message):
     """
     row: builtins.int
     """While it waits for its first draw: the position of the row that a curriculum has chosen."""
+    file: builtins.str
+    """Only in Redis, for a bulky group: the file in the run's `groups` folder that holds it."""
     @property
     def prompt(self) -> global___Prompt:
         """A function of the dataset, the seed, the slot and the number of discarded draws, and under a
@@ -665,9 +668,10 @@ class Group(google.protobuf.message.Message):
         scoring_seconds: builtins.float = ...,
         overlong: builtins.bool = ...,
         row: builtins.int | None = ...,
+        file: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_row", b"_row", "prompt", b"prompt", "row", b"row", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_row", b"_row", "discarded", b"discarded", "error", b"error", "overlong", b"overlong", "prompt", b"prompt", "row", b"row", "sampling", b"sampling", "sampling_seconds", b"sampling_seconds", "scoring_seconds", b"scoring_seconds", "seeds", b"seeds", "slot", b"slot", "traceparent", b"traceparent", "trajectories", b"trajectories"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_row", b"_row", "discarded", b"discarded", "error", b"error", "file", b"file", "overlong", b"overlong", "prompt", b"prompt", "row", b"row", "sampling", b"sampling", "sampling_seconds", b"sampling_seconds", "scoring_seconds", b"scoring_seconds", "seeds", b"seeds", "slot", b"slot", "traceparent", b"traceparent", "trajectories", b"trajectories"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_row", b"_row"]) -> typing.Literal["row"] | None: ...
 
 global___Group = Group

@@ -4,8 +4,8 @@ from torch import distributed
 
 from groupmesh.runs.checkpoints import latest_checkpoint
 from groupmesh.v1.types_pb2 import PolicyVersion
+from groupmesh_trainer.distributed.parts import local_part
 from groupmesh_trainer.distributed.ranks import Ranks
-from groupmesh_trainer.distributed.sharding import local_part
 from tests.support.builders import random_groups
 from tests.support.gradients import CPU, make_learner, run_case
 

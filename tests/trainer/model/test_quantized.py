@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from groupmesh.errors import UserError
 from groupmesh.local.preflight import check_quantization
-from groupmesh.models.loading import load_model, save_model
+from groupmesh.models.loading import load_model
+from groupmesh.models.saving import save_model
 from groupmesh.v1.types_pb2 import PolicyVersion
 from tests.support.builders import make_config, random_groups
 from tests.support.gradients import CPU, assert_same, make_learner, samples_of
@@ -90,7 +91,7 @@ def test_mxfp4_experts_are_read_exactly(tmp_path):
     learner = make_learner(folder)
     policy = learner.publish(tmp_path / "a", PolicyVersion())
     assert gap(learner, [5, 6], Driver(folder).sample([5, 6], 20, policy=policy)) < 1e-4
-    save_model(model, folder, tmp_path / "merged")
+    save_model(model, dict(model.named_parameters()), folder, tmp_path / "merged")
     assert all(
         plain_model(tmp_path / "merged").get_parameter(n).equal(v) for n, v in expected.items()
     )

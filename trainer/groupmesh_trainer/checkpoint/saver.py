@@ -1,28 +1,31 @@
 """Writes a checkpoint's files while training goes on, and says so plainly if the disk fails."""
 
 import errno
-import shutil
+import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-import safetensors.torch
+from torch import Tensor
 
 from groupmesh.errors import GroupmeshError
-from groupmesh.formats.policies import weights_file
-from groupmesh.formats.storage import commit
+from groupmesh.formats import object_store
+from groupmesh.formats.storage import fsync, read_manifest, write_manifest
+from groupmesh.models.tensor_files import TensorFiles, write_tensors
 from groupmesh.runs.checkpoints import Checkpoint, commit_checkpoint, prune_checkpoints
 from groupmesh.runs.curves import best_steps
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.records import read_record
 from groupmesh.v1.types_pb2 import PolicyVersion
+from groupmesh_trainer.distributed import parts
 from groupmesh_trainer.model.optimizer import Optimizer
 from groupmesh_trainer.model.policy import Policy
 
-_OTHER_RANKS_SECONDS = 1800
-_CRITIC = "critic.safetensors"
+_OTHER_RANKS_SECONDS = 7200
+_Pieces = tuple[dict[str, Tensor], dict[str, list[int]]]
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -30,9 +33,8 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def disk_errors(root: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, safetensors.SafetensorError) as error:
-        code = getattr(error, "errno", None)
-        if code not in _NO_ROOM and not any(f"os error {n})" in str(error) for n in _NO_ROOM):
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
             raise
         raise GroupmeshError(
             f"the disk of {root} is full. The last checkpoint is intact: make room, and resume"
@@ -45,7 +47,7 @@ def whole_or_absent(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception:
-        shutil.rmtree(folder, ignore_errors=True)
+        object_store.remove(folder)
         raise
 
 
@@ -64,44 +66,54 @@ class Saver:
     def start(self, folder: Path, version: PolicyVersion) -> None:
         """Copies the state, and leaves the writing to a thread. Every rank has to call this."""
         self.wait()
-        policy, rank, step = self._policy, self._policy.ranks.rank, version.step
-        weights, *of_critic = [model.gather(exact=True) for model, _ in self._models]
-        if rank and not policy.sharded:
+        policy, ranks = self._policy, self._policy.ranks
+        if ranks.rank and not policy.grid:
             return
-        moments, states = zip(*(own.copy_state() for _, own in self._models), strict=True)
-        count = policy.ranks.count if policy.sharded else 1
-        parts = [_optimizer_files(folder, count, index) for index in range(len(moments))]
-        state = states[0] | {"parts": count} | ({"critic": states[1]} if of_critic else {})
+        count = ranks.count if policy.grid else 1
+        if policy.grid:
+            ranks.barrier()  # FSDP's own groups would not wait long for a rank that still writes.
+        weights, state = policy.gather(exact=True), dict[str, Any](parts=count)
+        pieces: dict[str, _Pieces] = {}
+        for (model, optimizer), prefix in zip(self._models, ("", "critic-"), strict=False):
+            moments, own = optimizer.named_state()
+            pieces[f"{prefix}optimizer-{ranks.rank}"] = _copy_pieces(moments, model)
+            state |= {"critic": own} if prefix else own
+            if prefix:
+                pieces[f"critic-weights-{ranks.rank}"] = _copy_pieces(model.parameters, model)
 
         def write() -> None:
-            folder.mkdir(exist_ok=True)  # Not its parents, in case the run has been deleted.
+            # Not the run's own folder, in case that has been deleted.
+            folder.mkdir(parents=bool(object_store.key_of(folder)), exist_ok=True)
             with whole_or_absent(folder):
-                for tensors, files in zip(moments, parts, strict=True):
-                    safetensors.torch.save_file(tensors, draft := files[rank].with_suffix(".draft"))
-                    commit(draft, files[rank])
-                if rank:
+                digests = self._write_own(folder, weights, pieces)
+                if ranks.rank:
+                    write_manifest(_receipt(folder, ranks.rank), {"files": digests})
+                    object_store.push(_receipt(folder, ranks.rank))
                     return
-                policy.write(folder / "weights", version, weights)
-                for tensors in of_critic:
-                    safetensors.torch.save_file(tensors, folder / _CRITIC)
-                _wait_for_files(parts[-1])
-                commit_checkpoint(folder, step, state)
+                digests |= _digests_of_others(folder, count)
+                self._commit(folder, version, state, digests)
             # A later step may be better, but until it is committed the best so far has to stay.
             evaluated = read_record(RunDirectory(folder.parent.parent).evaluations)
-            best = best_steps(line for line in evaluated if line["step"] <= step)
-            prune_checkpoints(folder, step, self._keep, best)
+            best = best_steps(line for line in evaluated if line["step"] <= version.step)
+            prune_checkpoints(folder, version.step, self._keep, best)
 
         self._writing = self._thread.submit(write)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Reads this rank's rows, however many ranks wrote the checkpoint, sharded or not."""
-        folder, state = checkpoint.folder, checkpoint.state
-        self._policy.restore(weights_file(folder / "weights", checkpoint.policy.kind))
-        self._models[0][1].restore(_optimizer_files(folder, state["parts"], 0), state)
+        """Reads this rank's parts, whatever the layout of the ranks that wrote the checkpoint."""
+
+        def files(pattern: str) -> list[Path]:
+            names = [name for name in checkpoint.files if re.fullmatch(pattern, name)]
+            # Shorter names come first, so that rank 2 is before rank 10.
+            names.sort(key=lambda name: (len(name), name))
+            return [checkpoint.fetch(name) for name in names]
+
+        self._policy.restore(files(r"weights/.*\.safetensors"))
+        self._models[0][1].restore(TensorFiles(files(r"optimizer-.*")), checkpoint.state)
         # A run that has only now turned to PPO begins with a new critic.
-        for critic, optimizer in self._models[1:] if "critic" in state else ():
-            critic.restore(folder / _CRITIC)
-            optimizer.restore(_optimizer_files(folder, state["parts"], 1), state["critic"])
+        for critic, optimizer in self._models[1:] if "critic" in checkpoint.state else ():
+            critic.restore(files(r"critic(\.|-weights-).*"))
+            optimizer.restore(TensorFiles(files("critic-optimizer-.*")), checkpoint.state["critic"])
 
     def check(self) -> bool:
         """Returns whether the last write is over, and raises what it raised."""
@@ -114,16 +126,50 @@ class Saver:
         if writing:
             writing.result()
 
+    def _write_own(
+        self, folder: Path, weights: dict[str, Tensor], pieces: dict[str, _Pieces]
+    ) -> dict[str, str]:
+        """Stores this rank's files, and returns their digests by their paths in the folder."""
+        written = self._policy.write(folder / "weights", weights)
+        weights.clear()
+        digests = {f"weights/{name}": digest for name, digest in written.items()}
+        while pieces:
+            name, (tensors, offsets) = pieces.popitem()
+            file = folder / f"{name}.safetensors"
+            digests[file.name] = write_tensors(file, tensors, offsets)
+        for name in digests:
+            fsync(folder / name)
+            object_store.push(folder / name)
+            object_store.evict(folder / name)
+        return digests
 
-def _optimizer_files(folder: Path, count: int, model: int) -> list[Path]:
-    name = ("optimizer", "critic-optimizer")[model]
-    return [folder / f"{name}-{rank}.safetensors" for rank in range(count)]
+    def _commit(
+        self, folder: Path, version: PolicyVersion, state: dict[str, Any], digests: dict[str, str]
+    ) -> None:
+        of_weights = {Path(n).name: d for n, d in digests.items() if n.startswith("weights/")}
+        self._policy.seal(folder / "weights", version, of_weights)
+        commit_checkpoint(folder, version.step, state, digests)
 
 
-def _wait_for_files(paths: list[Path]) -> None:
-    """Waits for other ranks' parts. A collective would share the process group with training."""
-    deadline = time.monotonic() + _OTHER_RANKS_SECONDS
-    while missing := [path for path in paths if not path.exists()]:
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"{missing[0]} never came. Do all nodes share the run's directory?")
-        time.sleep(0.02)
+def _copy_pieces(tensors: Mapping[str, Tensor], model: Policy) -> _Pieces:
+    """Copies to the host the parts of which this rank has the first copy, with their offsets."""
+    own = {name: x for name, x in tensors.items() if parts.is_first_copy(x, model.ranks.rank)}
+    copies = {name: model.offload.host_copy(x).detach() for name, x in own.items()}
+    return copies, {name: parts.offsets_of(x) for name, x in own.items() if model.grid}
+
+
+def _receipt(folder: Path, rank: int) -> Path:
+    return folder / f"written-{rank}.json"
+
+
+def _digests_of_others(folder: Path, count: int) -> dict[str, str]:
+    """Waits for other ranks' files. A collective would share the process group with training."""
+    deadline, digests = time.monotonic() + _OTHER_RANKS_SECONDS, dict[str, str]()
+    for receipt in (_receipt(folder, rank) for rank in range(1, count)):
+        while not object_store.pull(receipt):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{receipt} never came. Do all nodes share the run's storage?")
+            time.sleep(0.2 if object_store.key_of(folder) else 0.02)
+        digests |= read_manifest(receipt)["files"]
+        object_store.remove(receipt)
+    return digests

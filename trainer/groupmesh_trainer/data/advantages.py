@@ -1,9 +1,11 @@
 """Gives samples their advantages. The estimator, the teacher and KL in the reward act here."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +14,7 @@ from groupmesh.config.algorithm import Algorithm, Critic
 from groupmesh_trainer.algorithms import kl_penalty
 from groupmesh_trainer.algorithms.estimators import response_advantages
 from groupmesh_trainer.algorithms.values import gae, whitened
-from groupmesh_trainer.data.sample import Sample
+from groupmesh_trainer.data.sample import Column, Sample
 
 Metrics = dict[str, float]
 
@@ -53,18 +55,22 @@ def with_advantages(
         metrics["teacher_kl"] = float(kl.mean())
 
     ready = [
-        replace(sample, advantages=own.tolist())
+        replace(sample, advantages=_column(own))
         for sample, own in zip(samples, advantages.split(lengths), strict=True)
     ]
     if returns is not None:
         parts = zip(ready, returns.split(lengths), strict=True)
-        ready = [sample.with_columns(returns=own.tolist()) for sample, own in parts]
+        ready = [sample.with_columns(returns=_column(own)) for sample, own in parts]
     left = iter(ready)
     return [[next(left) for _ in group] for group in groups], metrics
 
 
 def _flat(columns: Sequence[Sequence[float]]) -> Tensor:
-    return torch.tensor([value for column in columns for value in column], dtype=torch.float64)
+    return torch.from_numpy(np.concatenate(columns, dtype=np.float64))
+
+
+def _column(values: Tensor) -> Column:
+    return array("d", values.double().numpy().tobytes())
 
 
 def _by_group(

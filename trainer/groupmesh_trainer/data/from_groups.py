@@ -1,7 +1,11 @@
 """Turns groups of trajectories into samples."""
 
-from collections.abc import Sequence
+import itertools
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +16,8 @@ from groupmesh.v1 import types_pb2 as pb
 from groupmesh.vision.patches import Token, with_patches
 from groupmesh_trainer.algorithms.corrections import overlong_penalty
 from groupmesh_trainer.data.sample import Branch, Constraint, Sample
+
+_SHARED_BELOW, _WORTH_SHARING = 2**18, 1024
 
 
 def shaped_reward(trajectory: pb.Trajectory, config: Config) -> float:
@@ -46,11 +52,12 @@ def _sample(trajectory: pb.Trajectory, label: str, config: Config) -> Sample:
     if config.algorithm.is_supervised:
         return Sample(branches, label=label)
     turns = [segment.sampled for segment in sampled_segments(trajectory)]
-    sampler, extra = [p for turn in turns for p in turn.logprobs], {}
+    sampler, extra = _joined(turn.logprobs for turn in turns), {}
     if config.uses_reward:
-        extra["rewards"] = [*[0.0] * (len(sampler) - 1), shaped_reward(trajectory, config)]
+        extra["rewards"] = array("d", bytes(8 * (len(sampler) - 1)))
+        extra["rewards"].append(shaped_reward(trajectory, config))
     if config.teacher:
-        extra["teacher_log_probs"] = [p for turn in turns for p in turn.teacher_logprobs]
+        extra["teacher_log_probs"] = _joined(turn.teacher_logprobs for turn in turns)
     sample = Sample(branches, sampler_log_probs=sampler, extra=extra, label=label)
     if len(hashes := [n for turn in turns for n in turn.routing_hashes]) == len(sampler):
         sample = replace(sample, routing_hashes=hashes)
@@ -60,6 +67,24 @@ def _sample(trajectory: pb.Trajectory, label: str, config: Config) -> Sample:
     ids = np.reshape([n for turn in turns for n in turn.top_token_ids], shape)
     log_probs = np.reshape([p for turn in turns for p in turn.top_logprobs], shape)
     return replace(sample, top_token_ids=ids.tolist(), top_log_probs=log_probs.tolist())
+
+
+def _joined(parts: Iterable[Sequence[float]]) -> "array[float]":
+    """A list would take 32 bytes for each token, and a step may have hundreds of millions."""
+    return array("f", itertools.chain.from_iterable(parts))
+
+
+@cache
+def _shared_integers() -> tuple[int, ...]:
+    return tuple(range(_SHARED_BELOW))
+
+
+def _compact(numbers: Sequence[Token]) -> tuple[Any, ...]:
+    """Returns the same numbers as objects that all samples share, which saves 28 bytes each."""
+    if len(numbers) < _WORTH_SHARING:
+        return tuple(numbers)
+    shared = _shared_integers()
+    return tuple(shared[n] if type(n) is int and 0 <= n < _SHARED_BELOW else n for n in numbers)
 
 
 def _branch(sequence: pb.Sequence, grammars: Sequence[str]) -> Branch:
@@ -76,4 +101,4 @@ def _branch(sequence: pb.Sequence, grammars: Sequence[str]) -> Branch:
         tokens += with_patches(segment.token_ids, segment.media)
     end = targets[-1] + 1 if targets else 0
     start = with_patches(prompt.token_ids, prompt.media)
-    return Branch(start, tuple(tokens[:end]), tuple(targets), tuple(constraints))
+    return Branch(start, _compact(tokens[:end]), _compact(targets), tuple(constraints))

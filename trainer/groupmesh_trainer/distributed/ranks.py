@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, distributed
 
 from groupmesh.models.cuda import use_device
+from groupmesh_trainer.distributed.progress import among_collectives
 
 T = TypeVar("T")
-_TIMEOUT = timedelta(minutes=30)
+_TIMEOUT = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Ranks:
                 timeout=_TIMEOUT,
             )
 
+    @among_collectives()
     def all_reduce(self, tensor: Tensor, operation: Any = distributed.ReduceOp.SUM) -> Tensor:
         """Reduces the tensor across ranks in place, and returns it. Every rank has to call this."""
         if self.count > 1:
@@ -66,6 +68,7 @@ class Ranks:
             self._gather(getattr(target, name)(*arguments))
         return message
 
+    @among_collectives()
     def _exchange(self, messages: list[Any]) -> Any:
         """Sends each other rank its message from rank 0, and returns this rank's own."""
         received = [None]
@@ -73,6 +76,7 @@ class Ranks:
             distributed.scatter_object_list(received, None if self.rank else [None, *messages])
         return received[0]
 
+    @among_collectives()
     def _gather(self, result: Any) -> list[Any]:
         """Returns the other ranks' results on rank 0."""
         results = [None] * self.count

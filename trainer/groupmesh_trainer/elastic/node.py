@@ -17,13 +17,13 @@ import psutil
 
 from groupmesh import rpc
 from groupmesh.config import Config
+from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.memory.advice import KILLED, trainer_advice
 from groupmesh.process import heartbeat
 from groupmesh.process.tether import python_module, tethered, tethered_by_launcher
-from groupmesh.runs.checkpoints import SAVE_SECONDS
-from groupmesh.v1.runs_pb2 import Run
-from groupmesh.v1.training_pb2 import FinishRunRequest, KeepRunRequest
+from groupmesh.v1.training_pb2 import ClaimRunResponse, FinishRunRequest, KeepRunRequest
 from groupmesh.v1.training_pb2_grpc import TrainingServiceStub
+from groupmesh_trainer.elastic.engines import OwnEngines
 
 log = logging.getLogger(__name__)
 # torchrun ends a failure with about 25 lines of its own, and the cause comes before them.
@@ -43,8 +43,10 @@ class Site:
 
 
 class Node:
-    def __init__(self, stub: TrainingServiceStub, site: Site, run: Run, launch: str) -> None:
-        self._stub, self._site, self._run, self._launch = stub, site, run, launch
+    def __init__(self, stub: TrainingServiceStub, site: Site, claim: ClaimRunResponse) -> None:
+        self._stub, self._site, self._launch, run = stub, site, claim.launch, claim.run
+        self._run, self._needs_engines = run, claim.own_engines
+        self._engines: OwnEngines | None = None
         self._config = Config.model_validate_json(run.config_json)
         self._tail: deque[bytes] = deque(maxlen=_LOG_LINES)
         self._silences: defaultdict[int, heartbeat.Silence] = defaultdict(heartbeat.Silence)
@@ -57,9 +59,24 @@ class Node:
         with tempfile.TemporaryDirectory(
             prefix="groupmesh-", dir=self._site.scratch, ignore_cleanup_errors=True
         ) as scratch:
-            while await self._launch_once(Path(scratch)):
-                log.warning("torchrun has ended, and starts again")
-                self._starts += 1
+            try:
+                await self._start_engines(Path(scratch))
+                while await self._launch_once(Path(scratch)):
+                    log.warning("torchrun has ended, and starts again")
+                    self._starts += 1
+                    await asyncio.sleep(0.5)
+            except GroupmeshError as error:  # Its engines cannot start, or die again and again.
+                ending = FinishRunRequest(run=self._run.name, error=str(error))
+                ending.user_error = isinstance(error, UserError)
+                await rpc.call(self._stub.FinishRun, ending)
+            finally:
+                if self._engines:
+                    self._engines.supervisor.stop_all()
+
+    async def _start_engines(self, scratch: Path) -> None:
+        if self._needs_engines:
+            self._engines = OwnEngines(self._config, self._site.local_address, scratch)
+            while self._engines.hold_up_ranks() and await self._has_place():
                 await asyncio.sleep(0.5)
 
     async def _launch_once(self, scratch: Path) -> bool:
@@ -73,6 +90,8 @@ class Node:
             # Ranks meet through the coordinator too, so no store listens on any node.
             env=_interface_variables(self._site.local_address)
             | dict(os.environ)
+            | (self._engines.rank_environment if self._engines else {})
+            | {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(self._config.recovery.save_deadline)}
             | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", heartbeat.VARIABLE: str(own_beats)},
         )
         assert process.stdout
@@ -90,7 +109,7 @@ class Node:
         except asyncio.CancelledError:
             with suppress(ProcessLookupError):
                 process.terminate()
-            await asyncio.wait([relaying], timeout=SAVE_SECONDS + 2)
+            await asyncio.wait([relaying], timeout=self._config.recovery.save_deadline + 2)
             raise
         finally:
             watching.cancel()
@@ -100,6 +119,11 @@ class Node:
 
     async def _has_place(self) -> bool:
         request = KeepRunRequest(run=self._run.name, host=self._site.host, launch=self._launch)
+        if engines := self._engines:
+            engines.supervisor.check()
+            request.MergeFrom(
+                KeepRunRequest(engine_ports=engines.ports, engine_token=engines.token)
+            )
         try:
             step = (await rpc.call(self._stub.KeepRun, request)).step
         except grpc.aio.AioRpcError as error:
@@ -156,6 +180,7 @@ class Node:
             f"--run={run.name}",
             f"--directory={run.directory}",
             f"--heartbeats={scratch}",
+            *["--own-engines"] * self._needs_engines,
         )
         missed_beats = max(3, round(self._config.recovery.deadline / 20))
         return python_module(

@@ -3,23 +3,24 @@
 import asyncio
 import logging
 import math
-import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from groupmesh.data.snapshot import IndexedSnapshot
 from groupmesh.errors import GroupmeshError, UserError
+from groupmesh.formats import object_store
 from groupmesh.process import tracing
 from groupmesh.process.hardware import shares_gpu
 from groupmesh.runs.changes import record_changes
-from groupmesh.runs.checkpoints import branch_from_latest, versioned, versions
+from groupmesh.runs.checkpoints import versioned, versions
 from groupmesh.runs.curves import best_step, has_stalled, is_evaluated, is_new_curve
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.episodes import EpisodeWriter
 from groupmesh.runs.eval_episodes import roll_back
 from groupmesh.runs.eval_figures import tracked_figures
 from groupmesh.runs.evaluation import Evaluator
+from groupmesh.runs.mirror import RecordUploads, take_over
 from groupmesh.runs.records import RecordFile, read_record
 from groupmesh.v1.types_pb2 import Group, PolicyVersion
 from groupmesh_trainer.loop.accounting import FailureWatch, SourceMetrics, ledger_line
@@ -42,8 +43,8 @@ class Leader:
         self._latest_metrics: dict[str, float] = {}
         self._stopping = False
 
-        link.attach()
-        if chosen := branch_from_latest(directory.checkpoints, link.attempt):
+        self._uploads = RecordUploads(directory, link.attach(), link.attempt)
+        if chosen := take_over(directory, link.attempt):
             learner.restore(chosen)
             log.info("resuming from %s", chosen.folder)
         if not learner.is_finite():
@@ -65,7 +66,9 @@ class Leader:
         self._episodes = EpisodeWriter(directory.episodes, step, self._config.episodes_mb * 2**20)
         self._trackers = Trackers(self._config, directory.root)
         for _, folder in versions(directory.weights):
-            shutil.rmtree(folder, ignore_errors=True)
+            object_store.remove(folder)
+        self._uploads.now()
+        self._uploads.drop_earlier()
         self._published: list[Path] = []
         self._policy, self._published_step = PolicyVersion(), -1
         self._hand_over()
@@ -81,6 +84,7 @@ class Leader:
             ended += self._evaluate()
         self._checkpoint()
         self._learner.saver.wait()
+        self._uploads.now()
         self._trackers.close()
         if not self._stopping:
             self._sync()
@@ -131,7 +135,9 @@ class Leader:
         if self._curriculum:
             self._curriculum.advance(step, lines)
         self._metrics.append({"step": step, **self._latest_metrics})
+        self._uploads.soon()
         if not is_finite:  # The step is recorded first, for `doctor` to read.
+            self._uploads.now()
             self._learner.saver.wait()
             raise GroupmeshError(
                 f"step {step} made the weights not finite, so they were not saved. Lower "
@@ -175,7 +181,7 @@ class Leader:
     def _publish(self) -> PolicyVersion:
         """Publishes the weights, and deletes the version to which no open slot can be pinned."""
         if len(self._published) > self._config.rollout.max_staleness:
-            shutil.rmtree(self._published.pop(0), ignore_errors=True)
+            object_store.remove(self._published.pop(0))
         if self._learner.is_base_model:
             return self._version()  # Engines have it already.
         folder = versioned(self._directory.weights, self._learner.step, self._link.attempt)
@@ -188,6 +194,7 @@ class Leader:
             return
         for record in (self._metrics, self._ledger, self._evaluations):
             record.make_durable()
+        self._uploads.now()
         self._learner.save(
             versioned(self._directory.checkpoints, step, self._link.attempt), self._version()
         )
@@ -210,6 +217,7 @@ class Leader:
         if not job.cancelled():
             self._evaluations.append(result := job.result())
             self._results.append(result)
+            self._uploads.now()
             self._trackers.send(step, tracked_figures(result))
             if best_step(self._results) == step:
                 self._checkpoint()

@@ -13,8 +13,8 @@ from groupmesh.runs.checkpoints import Checkpoint
 from groupmesh.v1.types_pb2 import Group, PolicyVersion
 from groupmesh_trainer.data.from_groups import to_samples
 from groupmesh_trainer.data.sample import Sample
+from groupmesh_trainer.distributed.parts import local_part
 from groupmesh_trainer.distributed.ranks import Ranks
-from groupmesh_trainer.distributed.sharding import local_part
 from groupmesh_trainer.loop.probe import make_probe
 from groupmesh_trainer.loop.update import estimate, update
 from groupmesh_trainer.trainer import Trainer

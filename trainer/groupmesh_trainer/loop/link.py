@@ -22,7 +22,7 @@ class Fenced(Exception):
 
 
 class Link:
-    def __init__(self, coordinator: str, run: str, gateway: str) -> None:
+    def __init__(self, coordinator: str, run: str, gateway: str, own_engines: bool = False) -> None:
         self.run = run
         self.attempt = secrets.token_hex(4)
         self._token = secrets.token_hex(16)
@@ -30,11 +30,14 @@ class Link:
         self.loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self.loop)
         self._stub = TrainingServiceStub(rpc.connect(coordinator))
-        self._gateway = gateway
+        self._gateway, self._own_engines = gateway, own_engines
 
-    def attach(self) -> None:
-        self._wait(rpc.call(self._stub.Attach, pb.AttachRequest(run=self.run, token=self._token)))
+    def attach(self) -> int:
+        """Returns a number that is higher than every earlier attempt's."""
+        request = pb.AttachRequest(run=self.run, token=self._token)
+        number: int = self._wait(rpc.call(self._stub.Attach, request)).number
         self._attached = True
+        return number
 
     def sync(
         self,
@@ -55,11 +58,11 @@ class Link:
         return [group for reply in replies for group in reply.groups]
 
     def set_engines(self, asleep: bool) -> None:
+        request = SetAsleepRequest(asleep=asleep, run=self.run if self._own_engines else "")
+
         async def call() -> None:
             async with rpc.connect(self._gateway) as channel:
-                await rpc.call(
-                    GatewayServiceStub(channel).SetAsleep, SetAsleepRequest(asleep=asleep)
-                )
+                await rpc.call(GatewayServiceStub(channel).SetAsleep, request)
 
         self._wait(call())
 

@@ -27,9 +27,7 @@ _Head = Callable[[Tensor], Tensor]
 _Measure = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-class LogProbModel(torch.nn.Module):
-    """This is a module because FSDP gathers the parameters outside the layers when it is called."""
-
+class LogProbModel:
     def __init__(
         self,
         model: Any,
@@ -41,13 +39,12 @@ class LogProbModel(torch.nn.Module):
         grammars: Grammars,
         has_frozen_head: bool,
     ) -> None:
-        super().__init__()
         self.routing, self._has_frozen_head = RoutingMeter(model), has_frozen_head
         self._fused, self._flash, self._grammars = fused, flash, grammars
         self.model, self._device, self._packed, self.vision = model, device, packed, vision
         self._axes = vision.encoder.family.axes if vision else 1
 
-    def forward(
+    def __call__(
         self,
         branches: Sequence[Branch],
         distribution: Distribution,

@@ -12,6 +12,7 @@ from groupmesh.errors import UserError, suggest
 from groupmesh.models.architecture import is_plain_decoder
 from groupmesh.models.experts import expert_modules, expert_parameters
 from groupmesh.process.entry import warn_user
+from groupmesh_trainer.distributed.sharding import Scope
 
 
 @contextmanager
@@ -33,7 +34,9 @@ def _is_open_to_change(module: Any) -> bool:
     return type(module) in (torch.nn.Linear, Conv1D) and module.weight.requires_grad
 
 
-def _adaptable_layers(model: Any, encoder: Collection[str]) -> dict[str, torch.nn.Module]:
+def _adaptable_layers(
+    model: Any, encoder: Collection[str], scope: Scope
+) -> dict[str, torch.nn.Module]:
     """Returns the linear layers that are not frozen, and that the model really calls.
 
     Where it reads a layer's matrix directly, as state-space models do, the trainer would miss an
@@ -52,18 +55,19 @@ def _adaptable_layers(model: Any, encoder: Collection[str]) -> dict[str, torch.n
     with ExitStack() as hooks, torch.no_grad():
         for module in layers.values():
             hooks.enter_context(module.register_forward_pre_hook(lambda m, _: called.add(m)))
-        model(input_ids=torch.arange(8, device=model.device)[None], use_cache=False)
+        ids = torch.arange(8, device=model.device)[None]
+        scope(lambda: model(input_ids=ids, use_cache=False).logits)
     return {n: m for n, m in layers.items() if m in called or f"{n}.weight" in encoder}
 
 
-def add_adapter(model: Any, lora: Lora, encoder: Collection[str], fuse: bool) -> Any:
+def add_adapter(model: Any, lora: Lora, encoder: Collection[str], fuse: bool, scope: Scope) -> Any:
     """With `fuse`, each layer's matmuls are one node of the graph, for a base that is whole."""
     from peft import LoraConfig, get_peft_model
     from peft.tuners.lora import LoraLayer
 
     from groupmesh_trainer.model.fused.linear import FusedLoraLinear
 
-    linear = _adaptable_layers(model, encoder)
+    linear = _adaptable_layers(model, encoder, scope)
     kinds = {name.rpartition(".")[2] for name in linear}
     for target in lora.targets or ():
         if target not in kinds:

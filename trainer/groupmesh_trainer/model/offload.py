@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, UntypedStorage
 
-from groupmesh_trainer.distributed.sharding import local_part
+from groupmesh_trainer.distributed.parts import local_part
 
 
 @dataclass

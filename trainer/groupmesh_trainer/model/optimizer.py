@@ -1,16 +1,15 @@
 """Wraps AdamW with gradient clipping, loss scaling for float16, and an all-reduce across ranks."""
 
 import math
-from contextlib import ExitStack
-from pathlib import Path
+from collections import defaultdict
 from typing import Any
 
-import safetensors
 import torch
 from torch import Tensor
 
 from groupmesh.config.schema import TrainerSettings
-from groupmesh_trainer.distributed import sharding
+from groupmesh.models.tensor_files import TensorFiles
+from groupmesh_trainer.distributed import parts
 from groupmesh_trainer.model.policy import Policy
 
 
@@ -26,77 +25,87 @@ def learning_rate(settings: TrainerSettings, step: int) -> float:
 
 class Optimizer:
     def __init__(self, policy: Policy, settings: TrainerSettings) -> None:
-        self._settings, self._ranks, self._offload = settings, policy.ranks, policy.offload
-        self._parameters, self._sharded = policy.parameters, policy.sharded
+        self._settings, self._ranks = settings, policy.ranks
+        self._parameters, self._grid = policy.parameters, policy.grid
         #: This is true while the gradients hold a sum that no step has used yet.
         self.is_accumulating = False
         tensors = list(self._parameters.values())
+        self._of_fsdp = list(filter(parts.is_fully_sharded, tensors))
         # Unless FSDP owns them, every gradient is a view of one buffer. A rank with no work then
         # adds zeros, and ranks meet once for each update, however many micro-batches each has.
-        viewed = [] if self._sharded else tensors
-        self.gradient = torch.zeros(sum(p.numel() for p in viewed), device=policy.device)
-        for p, view in zip(viewed, self.gradient.split([p.numel() for p in viewed]), strict=False):
-            p.grad = view.view_as(p)
+        viewed = [p for p in tensors if not parts.is_fully_sharded(p)]
+        shapes = [parts.local_part(p.detach()).shape for p in viewed]
+        sizes = [shape.numel() for shape in shapes]
+        self.gradient = torch.zeros(sum(sizes), device=policy.device)
+        for p, shape, view in zip(viewed, shapes, self.gradient.split(sizes), strict=False):
+            p.grad = parts.shaped_like(view.view(shape), p)
+        # One fused step takes only tensors that lie on the same ranks.
+        alike = defaultdict(list)
+        for p in tensors:
+            alike[p.ndim > 1, getattr(p, "device_mesh", None)].append(p)
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in tensors if p.ndim > 1]},
-            {"params": [p for p in tensors if p.ndim <= 1], "weight_decay": 0.0},
+            {"params": own, "weight_decay": settings.weight_decay * is_matrix}
+            for (is_matrix, _), own in alike.items()
         ]
-        self._adamw = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
+        self._adamw = torch.optim.AdamW(groups, fused=True)
         self._scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.half)
         self._scaler.scale(self.gradient.sum())  # Sets it up, for a rank that has no work.
 
     def clear(self) -> None:
         self.gradient.zero_()
-        if self._sharded:
-            self._adamw.zero_grad()
+        for parameter in self._of_fsdp:
+            parameter.grad = None
 
     def accumulate(self, loss: Tensor) -> None:
-        # Each rank's loss is its part of the whole, and FSDP would take their mean.
-        self._scaler.scale(loss * self._ranks.count if self._sharded else loss).backward()
+        self._scaler.scale(loss).backward()
 
+    @torch.no_grad()
     def apply(self, rate: float) -> float:
         """Takes one step, unless the gradient's norm is not finite. Returns that norm unclipped."""
         self.is_accumulating = False
-        if not self._sharded:
+        if not self._grid:
             self._ranks.all_reduce(self.gradient)
+        elif len(self.gradient):
+            self._grid.add_up(self.gradient)
         self._scaler.unscale_(self._adamw)
-        tensors = list(self._parameters.values())
-        gradients = [p.grad for p in tensors if p.grad is not None]
-        norm = sharding.whole(torch.nn.utils.get_total_norm(gradients))
-        if norm.isfinite():
-            if self._settings.max_grad_norm:
-                torch.nn.utils.clip_grads_with_norm_(tensors, self._settings.max_grad_norm, norm)
+        if math.isfinite(norm := self._norm()):
+            if (limit := self._settings.max_grad_norm) and norm > limit:
+                for part in (self.gradient, *(p.grad for p in self._of_fsdp if p.grad is not None)):
+                    parts.local_part(part).mul_(limit / (norm + 1e-6))
             for group in self._adamw.param_groups:
                 group["lr"] = rate
             self._scaler.step(self._adamw)
         self._scaler.update()
-        return float(norm)
+        return norm
 
     def state_tensors(self) -> list[Tensor]:
         return [value for state in self._adamw.state.values() for value in state.values()]
 
-    def copy_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Returns this rank's rows of the optimizer's tensors, and the loss scaler's state."""
+    def named_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Returns the optimizer's tensors, and the loss scaler's state."""
         tensors = {
-            f"{name}/{key}": self._offload.host_copy(value)
+            f"{name}/{key}": value
             for name, parameter in self._parameters.items()
             for key, value in self._adamw.state.get(parameter, {}).items()
         }
         return tensors, {"scaler": self._scaler.state_dict()}
 
-    @torch.no_grad()
-    def restore(self, paths: list[Path], state: dict[str, Any]) -> None:
+    def restore(self, files: TensorFiles, state: dict[str, Any]) -> None:
         self.is_accumulating = False
-        with ExitStack() as stack:
-            files = [stack.enter_context(safetensors.safe_open(path, "pt")) for path in paths]
-            for label in files[0].keys():  # noqa: SIM118 (not a dict)
-                name, _, key = label.rpartition("/")
-                parameter = self._parameters[name]
-                if key == "step":
-                    value = files[0].get_tensor(label).to(self.gradient, copy=True)
-                else:
-                    value = torch.zeros_like(parameter)
-                    sharding.load_rows(value, [f.get_slice(label) for f in files], self._ranks)
-                self._adamw.state[parameter][key] = value
+        self._adamw.state.clear()
+        for label in files:
+            name, _, key = label.rpartition("/")
+            parameter = self._parameters[name]
+            value = self.gradient.new_zeros(()) if key == "step" else torch.zeros_like(parameter)
+            parts.read_part(value, files, label)
+            self._adamw.state[parameter][key] = value
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
+
+    def _norm(self) -> float:
+        gradients = [p.grad for p in self._parameters.values() if p.grad is not None]
+        if not self._grid:
+            return float(torch.nn.utils.get_total_norm(gradients))
+        own = [parts.local_part(g) for g in gradients if parts.is_first_copy(g, self._ranks.rank)]
+        square = torch.nn.utils.get_total_norm(own).cpu().double().square()
+        return float(self._ranks.all_reduce(square).sqrt())

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -20,13 +20,15 @@ from groupmesh.models.files import locate_model
 from groupmesh.models.grammars import Grammars
 from groupmesh.models.loading import load_model, pick_dtype
 from groupmesh.models.names import name_in_files
+from groupmesh.models.tensor_files import TensorFiles, write_tensors
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_FULL, WEIGHTS_KIND_LORA, PolicyVersion
 from groupmesh.vision.catalogue import family_of
 from groupmesh.vision.encoder import tower_parameters
 from groupmesh_trainer.data.sample import Sample
-from groupmesh_trainer.distributed import sharding
+from groupmesh_trainer.distributed import parts, progress
 from groupmesh_trainer.distributed.ranks import Ranks
+from groupmesh_trainer.distributed.sharding import Grid, Scope
 from groupmesh_trainer.model.attention import flash_works
 from groupmesh_trainer.model.distribution import Distribution
 from groupmesh_trainer.model.fused.decoder import FusedDecoder
@@ -45,8 +47,10 @@ class Policy:
     A critic is a second copy, with a value head in place of the LM head.
     """
 
-    def __init__(self, config: Config, ranks: Ranks, *, critic: bool = False) -> None:
-        self.device, self.ranks, self.sharded = ranks.device, ranks, config.trainer.shard
+    def __init__(
+        self, config: Config, ranks: Ranks, grid: Grid | None = None, *, critic: bool = False
+    ) -> None:
+        self.device, self.ranks, self.grid = ranks.device, ranks, grid
         self.dtype = pick_dtype(config.dtype, self.device)
         self._revision, self.offload = config.model_revision, Offload()
         rollout = config.rollout
@@ -60,7 +64,11 @@ class Policy:
             raise UserError("trainer.quantization: it is for models that take only text")
         directory = RunDirectory(Path(config.output_dir))
         self._media, start = directory.media, directory.start if config.start_from else None
-        self.model = self._load(folder, self.dtype if lora else torch.float32)
+        self._kind = WEIGHTS_KIND_LORA if lora else WEIGHTS_KIND_FULL
+        #: So many ranks write a file of the weights each.
+        self.writers = ranks.count if grid and not lora else 1
+        self._scope = self._reference_scope = self._load(self.dtype if lora else torch.float32)
+        self.model = self._scope.model
         if start and not lora:
             self._load_start(self.model, start, config)
         self.packed = is_tuned(self.model.config)
@@ -72,9 +80,11 @@ class Policy:
         for parameter in encoder.values():
             parameter.requires_grad_(config.vision.train_tower)
         first = read_adapter(self.model, start) if start and lora else None
-        may_fuse = bool(lora) and self.packed and not (self.sharded or self._quantized)
+        may_fuse = bool(lora) and self.packed and not (grid or self._quantized)
         by_layer = may_fuse and not is_plain_decoder(self.model.config)
-        self._adapted = add_adapter(self.model, lora, encoder, by_layer) if lora else None
+        self._adapted = (
+            add_adapter(self.model, lora, encoder, by_layer, self._scope) if lora else None
+        )
         if first and lora:
             load_adapter(self._trained(), first, lora)
         if critic:
@@ -86,7 +96,8 @@ class Policy:
             fused = FusedDecoder(self.model.get_decoder(), config.trainer.gradient_checkpointing)
         self.current = self._reference = self._log_prob_model(self.model, fused)
         if config.algorithm.needs_reference and not lora and not critic:
-            reference = self._load(folder, self.dtype).requires_grad_(False)
+            self._reference_scope = self._load(self.dtype).requires_grad_(False)
+            reference = self._reference_scope.model
             if start:
                 self._load_start(reference, start, config)
             self._reference = self._log_prob_model(reference)
@@ -106,50 +117,60 @@ class Policy:
         branches = [branch for sample in samples for branch in sample.branches]
         others = [ids for s in samples for ids in s.top_token_ids or ()] if top_tokens else ()
         distribution = replace(self._distribution, entropy_gradient=entropy_gradient)
+        if greedy:
+            distribution = Distribution(1, 1, greedy=True)
+        scope = self._reference_scope if reference else self._scope
+        measure = self._reference if reference else self.current
         with (
             torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32),
             self._first_adapter() if reference and self._adapted else nullcontext(),
         ):
-            log_probs, entropy = (self._reference if reference else self.current)(
-                branches, Distribution(1, 1, greedy=True) if greedy else distribution, others
-            )
+            log_probs, entropy = scope(lambda: measure(branches, distribution, others))
         return log_probs, entropy
 
     def gather(self, *, exact: bool) -> dict[str, Tensor]:
-        """Returns the trained weights on rank 0's host. Every rank has to call this. Unless
-        `exact`, full weights are rounded to the precision that engines use."""
+        """Returns on the host the trained weights that are this rank's to write, each one whole.
+
+        Every rank has to call this. Unless `exact`, full weights are rounded to the precision that
+        engines use.
+        """
         dtype = torch.float32 if exact or self._adapted else self.dtype
-        tensors = {}
+        tensors, loads = {}, [0] * self.writers
         for name, parameter in self.parameters.items():
+            writer = loads.index(min(loads))
+            loads[writer] += parameter.numel()
+            progress.tick()
             with self.offload.borrowed(parameter):
-                value = sharding.whole(parameter.detach())
-                if self.ranks.rank == 0:
-                    tensors[name] = value.to("cpu", dtype, copy=exact)
+                value = parts.whole(parameter.detach().to(dtype))
+                if self.ranks.rank == writer:
+                    tensors[name] = value.to("cpu", copy=exact)
         return tensors
 
-    def write(
-        self, folder: Path, version: PolicyVersion, tensors: dict[str, Tensor]
-    ) -> PolicyVersion:
-        folder.mkdir(parents=True)
-        kind = WEIGHTS_KIND_LORA if self._adapted else WEIGHTS_KIND_FULL
+    def write(self, folder: Path, tensors: dict[str, Tensor]) -> dict[str, str]:
+        """Writes what `gather` gave this rank, and returns the file's digest by its name."""
+        if self.ranks.rank >= self.writers:
+            return {}
+        folder.mkdir(parents=True, exist_ok=True)
+        file = weights_file(folder, self._kind, self.ranks.rank, self.writers)
         named = {name_in_files(name, self._folder): value for name, value in tensors.items()}
-        safetensors.torch.save_file(named, weights_file(folder, kind), {"format": "pt"})
+        return {file.name: write_tensors(file, named)}
+
+    def seal(self, folder: Path, version: PolicyVersion, digests: dict[str, str]) -> PolicyVersion:
+        """Makes the folder a policy version, once every rank has written its file."""
         if self._adapted:
             self._adapted.peft_config["default"].save_pretrained(folder)
-        described = PolicyVersion(kind=kind, base_revision=self._revision or "")
+        described = PolicyVersion(kind=self._kind, base_revision=self._revision or "")
         described.MergeFrom(version)
-        return seal_policy(folder, described)
+        return seal_policy(folder, described, digests)
 
-    @torch.no_grad()
-    def restore(self, path: Path) -> None:
-        with safetensors.safe_open(path, "pt") as file:
-            stored = set(file.keys())
-            for name, parameter in self.parameters.items():
-                key = name if name in stored else name_in_files(name, self._folder)
-                sharding.load_rows(parameter, [file.get_slice(key)], self.ranks)
+    def restore(self, paths: Sequence[Path]) -> None:
+        files = TensorFiles(paths)
+        for name, parameter in self.parameters.items():
+            key = name if name in files else name_in_files(name, self._folder)
+            parts.read_part(parameter, files, key)
 
     def frozen_parameters(self) -> list[Tensor]:
-        models = (self.current, self._reference)
+        models = (self._scope, self._reference_scope)
         return [p for model in models for p in model.parameters() if not p.requires_grad]
 
     def _trained(self) -> dict[str, Tensor]:
@@ -166,16 +187,22 @@ class Policy:
         tower = tower_parameters(model) if self._family else {}
         load_whole(model, start, tower, config.vision.train_tower)
 
-    def _load(self, folder: Path, dtype: torch.dtype) -> Any:
-        device = torch.device("cpu") if self.sharded else self.device
-        return load_model(folder, dtype, device, multimodal=bool(self._family), nf4=self._quantized)
+    def _load(self, dtype: torch.dtype) -> Scope:
+        scope, multimodal, distribute = Scope(), bool(self._family), None
+        if self.grid:
+            distribute = partial(
+                self.grid.distribute, scope=scope, dtype=self.dtype, multimodal=multimodal
+            )
+        options: dict[str, Any] = {"multimodal": multimodal, "nf4": self._quantized}
+        scope.model = load_model(self._folder, dtype, self.device, distribute=distribute, **options)
+        return scope
 
     def _log_prob_model(self, model: Any, fused: FusedDecoder | None = None) -> LogProbModel:
         vision = VisionInputs(model, self._family, self._media) if self._family else None
         if self.packed:
             take_packs(model.get_decoder())
-        has_frozen_head = self.packed and self._adapted is not None and not self.sharded
-        module = LogProbModel(
+        has_frozen_head = self.packed and self._adapted is not None and not self.grid
+        return LogProbModel(
             model,
             self.device,
             self.packed,
@@ -185,15 +212,13 @@ class Policy:
             self._grammars,
             has_frozen_head,
         )
-        if self.sharded:
-            layered = model.get_decoder() if vision else model
-            sharding.shard(module, layered, self.ranks, self.dtype)
-        return module
 
 
 def _add_value_head(model: Any) -> None:
     """Replaces the LM head by one with a single output, which starts at 0."""
     weight = model.get_output_embeddings().weight
+    if weight is not model.get_input_embeddings().weight:
+        weight.requires_grad_(False)  # FSDP still holds it.
     head = torch.nn.Linear(weight.shape[1], 1, device=weight.device, dtype=torch.float32)
     for parameter in head.parameters():
         torch.nn.init.zeros_(parameter)

@@ -28,7 +28,7 @@ class RoutingMeter:
         if choices:
             self._hashes = routing_hashes(choices, pack.position_ids[0])[pack.predictors]
             chosen = torch.stack(choices).flatten(1)
-            none = chosen.new_zeros(len(chosen), self._experts[0].num_experts)
+            none = chosen.new_zeros(len(chosen), len(self._experts[0].down_proj))
             self._load = none.scatter_add_(1, chosen, torch.ones_like(chosen))
 
     def count(self, samples: Sequence[Sample]) -> None:

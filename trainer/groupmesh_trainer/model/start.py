@@ -11,8 +11,9 @@ from torch import Tensor
 from groupmesh.config.schema import Lora
 from groupmesh.errors import GroupmeshError, UserError, describe
 from groupmesh.formats.policies import read_policy
-from groupmesh.models.weights import Adapter, BaseWeights, install
-from groupmesh_trainer.distributed.sharding import local_part
+from groupmesh.models.weights import Adapter, BaseWeights, read_weights
+from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA
+from groupmesh_trainer.distributed.parts import local_part, place_of, read_part, whole
 
 
 @contextmanager
@@ -43,19 +44,32 @@ def load_adapter(parameters: Mapping[str, Tensor], adapter: Adapter, lora: Lora)
                 f"start_from: its weights adapt {layer}, and this run does not. See "
                 "trainer.lora.targets and vision.train_tower, or set trainer.lora to null"
             )
+        new_a, new_b = whole(a).clone(), whole(b).clone()
         padding = ~down.any(1) & ~up.any(0)  # It would never get a gradient.
-        a[:rank] = torch.where(padding[:, None].to(a.device), a[:rank], down.to(a))
-        b[:, :rank] = up.to(b) * (adapter.scale * lora.rank / lora.alpha)
+        new_a[:rank] = torch.where(padding[:, None].to(a.device), new_a[:rank], down.to(new_a))
+        new_b[:, :rank] = up.to(new_b) * (adapter.scale * lora.rank / lora.alpha)
+        for factor, new in ((a, new_a), (b, new_b)):
+            local_part(factor).copy_(new[place_of(factor)])
 
 
+@torch.no_grad()
 def load_whole(model: Any, start: Path, tower: Collection[str], trains_tower: bool) -> None:
     """Puts the starting weights into a model that trains all of them, merging an adapter."""
+    parameters = dict(model.named_parameters())
     with _naming_the_key():
-        base = BaseWeights(model, tower)
-        weights = base.under(read_policy(start))
-        if not trains_tower and base.changes_tower(weights):
+        base, policy = BaseWeights(model, tower), read_policy(start)
+        if policy.kind == WEIGHTS_KIND_LORA:
+            adapter = base.adapter(policy)
+            for name in (changed := set(adapter.factors)):
+                part, place = local_part(parameters[name]), place_of(parameters[name])
+                part.copy_(base.merged(adapter, name, part, place))
+        else:
+            files = read_weights(policy)
+            changed = set(keys := base.keys_in(files, policy.uri))
+            for name, key in keys.items():
+                read_part(parameters[name], files, key)
+        if not trains_tower and changed.intersection(tower):
             raise UserError("its weights change the vision encoder. Set vision.train_tower")
-        install(model, weights)
 
 
 class Snapshot:

@@ -11,6 +11,7 @@ local accepted = KEYS[7]  -- hash: stage:slot -> the token of the accepted submi
 local setbacks = KEYS[8]  -- hash: failed:slot and expired:slot -> a count
 local hosts = KEYS[9]     -- sorted set: trainer host -> when it loses its place
 local rendezvous = KEYS[10]  -- hash: what its nodes tell each other
+local engines = KEYS[11]  -- hash: trainer host -> the engines that it runs for this run
 
 local function now()
   local time = redis.call('TIME')

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from groupmesh.formats.storage import path_of
+from groupmesh.formats.object_store import path_of
 from groupmesh.media.store import MediaStore
 from groupmesh.vision.encoder import EncodedInput, EncodedInputs, VisionEncoder
 from groupmesh.vision.family import Family

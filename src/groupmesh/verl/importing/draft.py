@@ -122,14 +122,6 @@ class Draft:
         faulty = [
             t for t in self._settings if f"{key}.".startswith(f"{t}.") or t.startswith(f"{key}.")
         ]
-        if problem.startswith("Redis would hold"):
-            every, sources = self._settings.get(key, (10, []))
-            if every > 1:
-                self._settings[key] = every // 2, sources
-                for source in sources:
-                    source.judge("mapped", f"{key}, lowered so that Redis holds the steps between")
-                return
-            faulty = []
         if not faulty:
             raise UserError(f"no config can hold these settings. {key}: {problem}")
         for target in faulty:

@@ -30,9 +30,10 @@ _SPELLINGS = {
 # With one of these values a key asks for what happens anyway. With another, the reason applies.
 _ONLY: dict[str, tuple[tuple[Any, ...], str]] = {
     "*.top_k": ((-1, 0), "rollout.top_k applies to evaluation too"),
-    "*_parallel_size": ((1,), "a model is not split in this way. trainer.shard splits its weights"),
-    "*offload": ((False,), "nothing is offloaded. trainer.shard and trainer.lora save memory"),
-    "*.offload_policy": ((False,), "nothing is offloaded"),
+    "*.pipeline_model_parallel_size": ((1,), "there is no pipeline. trainer.shard splits layers"),
+    "*_parallel_size": ((1,), "only weights, matmuls and experts are split, among several GPUs"),
+    "*offload": ((False,), "only engine.share_gpu moves the trainer off its GPU"),
+    "*.offload_policy": ((False,), "the optimizer stays on the GPUs during an update"),
     "*.trust_remote_code": ((False,), "a model's own code is not run"),
     "*.strategy": (("fsdp", "fsdp2"), "the trainer uses FSDP2"),
     "model_engine": (("dp",), "the trainer uses FSDP2"),

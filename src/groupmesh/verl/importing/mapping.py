@@ -9,6 +9,7 @@ from groupmesh.data.sources import read_records
 from groupmesh.errors import UserError
 from groupmesh.verl.importing.draft import Draft, as_paths, as_text
 from groupmesh.verl.importing.keys import ACTOR, MODEL, ROLLOUT
+from groupmesh.verl.importing.machines import map_machines
 from groupmesh.verl.importing.outputs import map_outputs
 
 _BATCH, _RESPONSE_LENGTH = 1024, 512
@@ -34,7 +35,7 @@ def map_keys(draft: Draft) -> None:
     ):
         section(draft)
     steps = _schedule(draft)
-    _machines(draft)
+    map_machines(draft)
     map_outputs(draft, steps)
 
 
@@ -308,18 +309,3 @@ def _schedule(draft: Draft) -> int:
         draft.judge("unsupported", "set trainer.warmup_steps to this share of the steps", ratio)
     draft.judge("unnecessary", "it adds no warm-up", warmup, ratio)
     return steps
-
-
-def _machines(draft: Draft) -> None:
-    gpus, nodes = draft.count("trainer.n_gpus_per_node", 1), draft.count("trainer.nnodes", 1)
-    draft.copy("trainer.n_gpus_per_node", "trainer.processes")
-    if gpus > 1:
-        draft.set("engine.replicas", gpus)
-    if nodes > 1:
-        here = "`train` starts them all on one machine, and a shared mesh spreads them"
-        draft.set("trainer.max_nodes", nodes, "trainer.nnodes", remark=here)
-    draft.judge("unnecessary", "one node is the default", "trainer.nnodes")
-    if gpus * nodes > 1:
-        draft.set("trainer.shard", True)
-    draft.copy(f"{ROLLOUT}.gpu_memory_utilization", "engine.gpu_share")
-    draft.copy(f"{ROLLOUT}.max_num_seqs", "engine.max_requests")

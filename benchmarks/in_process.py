@@ -10,10 +10,10 @@ from typing import Any
 from groupmesh import rpc
 from groupmesh.config import Config
 from groupmesh.local.ports import Ports
+from groupmesh.server.serving import start_server
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
 from groupmesh.v1.types_pb2 import PolicyVersion, Prompt, Sampling
 from groupmesh_services.agent_loop.runner import EpisodeRunner, GroupSpec
-from groupmesh_services.server.serving import start_server
 
 
 def _serve(address: str, make: Callable[[], Any]) -> None:

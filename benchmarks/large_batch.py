@@ -10,13 +10,13 @@ import psutil
 from redis.asyncio import Redis
 
 from groupmesh import rpc
+from groupmesh.server.serving import start_server
 from groupmesh.v1 import training_pb2, work_pb2
 from groupmesh.v1.types_pb2 import Group
 from groupmesh_services.coordinator.runs import Runs
 from groupmesh_services.coordinator.state import State
 from groupmesh_services.coordinator.training import Training
 from groupmesh_services.coordinator.work import Work
-from groupmesh_services.server.serving import start_server
 from groupmesh_trainer.data.advantages import with_advantages
 from groupmesh_trainer.data.from_groups import to_samples
 from tests.services.coordinator.test_queues import Client
@@ -81,7 +81,8 @@ async def measure() -> tuple[list[str], bool]:
             await redis.aclose()
             server.kill()
     return [
-        f"A step of {PROMPTS} x {SAMPLES} x {TOKENS:,} tokens is {size / 1e9:.2f} GB, and passes both "
-        f"queues in {seconds:.0f} s. Redis's peak is {peak / 1e6:.1f} MB, and the coordinator grows "
-        f"by {(most - before) / 1e6:.0f} MB. The trainer's samples take {_bytes_per_token(episode):.0f} bytes a token"
+        f"A step of {PROMPTS} x {SAMPLES} x {TOKENS:,} tokens is {size / 1e9:.2f} GB, and passes "
+        f"both queues in {seconds:.0f} s. Redis's peak is {peak / 1e6:.1f} MB, and the coordinator "
+        f"grows by {(most - before) / 1e6:.0f} MB. The trainer's samples take "
+        f"{_bytes_per_token(episode):.0f} bytes a token"
     ], peak < 2**28

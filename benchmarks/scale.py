@@ -115,8 +115,8 @@ def memory() -> tuple[list[str], bool]:
             (exported,) = _in_processes([(_measured, export, scratch, Path(scratch, "model"))])
     shares = [peak / peaks[1][0] for peak in peaks[4]]
     return [
-        f"SmolLM2-360M in full, float32: one rank's peak is {peaks[1][0] / 1e9:.2f} GB above its imports",
-        f"  each of four: {', '.join(f'{share:.0%}' for share in shares)} of that (target: under 40%)",
+        f"SmolLM2-360M in full, float32: one rank's peak is {peaks[1][0] / 1e9:.2f} GB",
+        f"  each of four: {', '.join(f'{share:.0%}' for share in shares)} (target: under 40%)",
         f"  export: {exported / 1e9:.2f} GB, for 1.45 GB of weights",
     ], max(shares) < 0.4
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from groupmesh import rpc
-from groupmesh_services.server.serving import start_server
+from groupmesh.server.serving import start_server
 from tests.support.models import make_model
 from tests.support.redis_servers import RedisServer
 from tests.support.vision import make_vision_model

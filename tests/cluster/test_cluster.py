@@ -150,7 +150,7 @@ def test_it_trains_through_a_lost_host_a_partition_and_an_outage_of_the_store(
     cluster.command("runs", "watch", "branch")
     for run in ("main", "branch"):
         cluster.command("runs", "delete", run)
-    assert not [key for key in cluster.minio.keys() if "/runs/" in key]
+    assert not [key for key in cluster.minio.listed() if "/runs/" in key]
     record_property("figures", f"{steps} steps, each slot once. Seconds to train on: {seconds}")
 
 

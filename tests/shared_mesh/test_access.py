@@ -10,11 +10,11 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from groupmesh import rpc
 from groupmesh.errors import UserError
+from groupmesh.server.statuses import to_error
 from groupmesh.v1 import runs_pb2
 from groupmesh.v1.generation_pb2 import GenerateManyResponse, GenerateRequest
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
 from groupmesh.v1.runs_pb2_grpc import RunServiceStub
-from groupmesh_services.server.statuses import to_error
 
 RUN = "teams/red/runs/main"
 AIMED_AT_RED = {

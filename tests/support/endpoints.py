@@ -7,6 +7,9 @@ from types import SimpleNamespace
 from groupmesh import rpc
 from groupmesh.config import Config
 from groupmesh.local.ports import Ports
+from groupmesh.server.access import Guard
+from groupmesh.server.http_routes import application, serving_http
+from groupmesh.server.serving import start_server
 from groupmesh.v1.episodes_pb2 import ClaimEpisodeRequest, FinishEpisodeRequest
 from groupmesh.v1.episodes_pb2_grpc import EndpointServiceStub, EpisodeServiceStub
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
@@ -18,9 +21,6 @@ from groupmesh_services.gateway.latest_policy import LatestPolicy
 from groupmesh_services.gateway.pool import Pool
 from groupmesh_services.gateway.router import Router
 from groupmesh_services.gateway.servicer import Gateway
-from groupmesh_services.server.access import Guard
-from groupmesh_services.server.http_routes import application, serving_http
-from groupmesh_services.server.serving import start_server
 from tests.support.builders import settings
 
 

@@ -67,7 +67,7 @@ class Minio:
             keys | self._trust | {"AWS_ENDPOINT_URL": self.url, "AWS_EC2_METADATA_DISABLED": "true"}
         )
 
-    def keys(self):
+    def listed(self):
         listed = self._client("find", "own/bucket").stdout.split()
         return sorted(key.removeprefix("own/bucket/mesh/") for key in listed)
 

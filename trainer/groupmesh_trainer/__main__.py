@@ -1,66 +1,87 @@
-"""A trainer host takes a place in one of a team's runs at a time, and runs torchrun for it."""
+"""A trainer host runs torchrun for one of a team's runs at a time. Beside that, it leads any
+number of the team's runs whose adapters are in the shared trainer."""
 
 import argparse
 import asyncio
+import importlib
 import secrets
 import signal
-from contextlib import suppress
-
-import grpc
+from collections.abc import Awaitable
+from dataclasses import fields
 
 from groupmesh import rpc
 from groupmesh.process import heartbeat
 from groupmesh.process.entry import run_process
-from groupmesh.v1.training_pb2 import ClaimRunRequest, KeepRunRequest
+from groupmesh.v1.adapters_pb2 import GetBaseModelRequest, GetBaseModelResponse
+from groupmesh.v1.adapters_pb2_grpc import AdapterServiceStub
+from groupmesh.v1.training_pb2 import ClaimRunRequest
 from groupmesh.v1.training_pb2_grpc import TrainingServiceStub
-from groupmesh_trainer.elastic.node import Node, Site
+from groupmesh_trainer.elastic.node import Node
+from groupmesh_trainer.elastic.place import Place, Site
 
-_SERVICES = ("gateway", "agent-loop", "reward")
+
+class Host:
+    def __init__(self, site: Site, team: str) -> None:
+        self._site, self._team = site, f"teams/{team}"
+        self._stub = TrainingServiceStub(rpc.connect(site.coordinator))
+
+    async def serve(self, shared_trainer: str | None) -> None:
+        if not shared_trainer:
+            return await self._one_at_a_time(None)
+        trainer = AdapterServiceStub(rpc.connect(shared_trainer))
+        # Now, so that no run waits for torch to be imported.
+        loops = await asyncio.to_thread(importlib.import_module, "groupmesh_trainer.shared.loops")
+        base = await rpc.call(trainer.GetBaseModel, GetBaseModelRequest())
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._one_at_a_time(base))
+            while True:
+                place = await self._claim(base, shared=True)
+                loop = loops.SharedLoop(place, trainer, base.dtype)
+                tasks.create_task(_holding(place, loop.take_part()))
+
+    async def _one_at_a_time(self, base: GetBaseModelResponse | None) -> None:
+        while True:
+            place = await self._claim(base, shared=False)
+            await _holding(place, Node(place).take_part())
+
+    async def _claim(self, base: GetBaseModelResponse | None, shared: bool) -> Place:
+        request = ClaimRunRequest(
+            parent=self._team, wait_seconds=30, shared_trainer=base, shared=shared
+        )
+        request.host = secrets.token_hex(8)
+        while not (claim := await rpc.call(self._stub.ClaimRun, request)).run.name:
+            pass
+        return Place(self._stub, self._site, request.host, claim)
+
+
+async def _holding(place: Place, work: Awaitable[None]) -> None:
+    try:
+        await work
+    except asyncio.CancelledError:
+        await place.leave()
+        raise
 
 
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("coordinator", *_SERVICES):
+    for name in ("coordinator", "gateway", "agent-loop", "reward"):
         parser.add_argument(f"--{name}", required=True, help="host:port")
+    parser.add_argument("--shared-trainer", help="host:port, if the mesh has one")
     parser.add_argument("--team", default="local", help="whose runs to train")
     parser.add_argument(
         "--local-address", default="127.0.0.1", help="by which other nodes know this one"
     )
     parser.add_argument("--scratch", help="a folder for temporary files")
     arguments = parser.parse_args()
-    services = [f"--{name}={getattr(arguments, name.replace('-', '_'))}" for name in _SERVICES]
-    site = Site(
-        secrets.token_hex(8),
-        arguments.coordinator,
-        services,
-        arguments.local_address,
-        arguments.scratch,
-    )
-    stub = TrainingServiceStub(rpc.connect(arguments.coordinator))
+    site = Site(*(getattr(arguments, field.name) for field in fields(Site)))
     heartbeat.beat_from_a_thread()
-
-    async def host() -> None:
-        request = ClaimRunRequest(parent=f"teams/{arguments.team}", wait_seconds=30, host=site.host)
-        while True:
-            claim = await rpc.call(stub.ClaimRun, request)
-            if not claim.run.name:
-                continue
-            try:
-                await Node(stub, site, claim).take_part()
-            except asyncio.CancelledError:
-                leaving = KeepRunRequest(
-                    run=claim.run.name, host=site.host, launch=claim.launch, leave=True
-                )
-                with suppress(grpc.aio.AioRpcError):
-                    await stub.KeepRun(leaving, timeout=1)
-                raise
-
-    hosting = asyncio.create_task(host())
+    hosting = asyncio.create_task(Host(site, arguments.team).serve(arguments.shared_trainer))
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, hosting.cancel)
     await asyncio.wait([hosting])
     if not hosting.cancelled():
-        hosting.result()
+        error = hosting.exception()
+        raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error or SystemExit()
 
 
 run_process("trainer", lambda: asyncio.run(main()))

@@ -28,6 +28,12 @@ class Metrics:
         self.totals[name] += total
         self.weights[name] += weight
 
+    def of_one_call(self, critic: bool) -> "Metrics":
+        """Ends a call of `forward_backward`: a loss's parts add up, and each call counts once."""
+        for name in ("value_loss",) if critic else ("loss", "kl_loss"):
+            self.add(name, 0, weight=1)
+        return self
+
     def means(self) -> dict[str, float]:
         return {name: total / (self.weights[name] or 1) for name, total in self.totals.items()}
 

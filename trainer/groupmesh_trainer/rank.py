@@ -25,13 +25,11 @@ def train(arguments: argparse.Namespace) -> bool:
     from groupmesh.models.cuda import out_of_memory_errors
     from groupmesh.models.loading import pick_device
     from groupmesh.process.hardware import shares_gpu
-    from groupmesh.runs.evaluation import Evaluator
-    from groupmesh_trainer.checkpoint.saver import disk_errors
+    from groupmesh_trainer.checkpoint.disk import disk_errors
     from groupmesh_trainer.distributed.ranks import Ranks
     from groupmesh_trainer.elastic.neighbour import watch_ranks
     from groupmesh_trainer.elastic.store import CoordinatorStore
-    from groupmesh_trainer.loop.accounting import TooManyFailures
-    from groupmesh_trainer.loop.leader import Leader
+    from groupmesh_trainer.loop.leader import lead
     from groupmesh_trainer.loop.learner import Learner
     from groupmesh_trainer.loop.link import Fenced, Link
 
@@ -39,9 +37,9 @@ def train(arguments: argparse.Namespace) -> bool:
     link = Link(arguments.coordinator, arguments.run, arguments.gateway, arguments.own_engines)
     try:
         pull_inputs(directory)
-        config = (run := directory.read()).config
+        config = directory.read().config
     except UserError as error:
-        link.finish(str(error), user_error=True)
+        link.fail(error)
         raise
     local_rank = int(os.environ["LOCAL_RANK"])
     ranks = Ranks(pick_device(local_rank), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
@@ -70,16 +68,7 @@ def train(arguments: argparse.Namespace) -> bool:
                 ended = ranks.follow(learner)
                 learner.saver.wait()
                 return ended
-            workers = (arguments.agent_loop, arguments.reward)
-            evaluator = Evaluator(
-                config,
-                directory.eval_rows,
-                *workers,
-                directory.eval_episodes,
-                run.code,
-                arguments.run,
-            )
-            complete = Leader(learner, link, directory, evaluator).run()
+            complete = lead(learner, link, directory, arguments.agent_loop, arguments.reward)
         tracing.flush_spans()
         if complete:
             link.finish()
@@ -89,7 +78,7 @@ def train(arguments: argparse.Namespace) -> bool:
         log.warning("stopping, because %s", error)
         return False
     except GroupmeshError as error:
-        link.finish(str(error), isinstance(error, UserError), isinstance(error, TooManyFailures))
+        link.fail(error)
         raise
 
 

@@ -13,16 +13,18 @@ from torch.distributed import ReduceOp
 from groupmesh.config import Config
 from groupmesh.config.algorithm import Algorithm
 from groupmesh.config.parallelism import Layout
-from groupmesh.formats.object_store import MANIFEST, evict, push
+from groupmesh.formats.object_store import evict, push
 from groupmesh.memory.sizing import default_micro_batch_tokens
 from groupmesh.models.loading import one_thread
-from groupmesh.runs.adapters import SETTINGS
 from groupmesh.runs.checkpoints import Checkpoint
+from groupmesh.v1.adapters_pb2 import AdamSettings
 from groupmesh.v1.types_pb2 import PolicyVersion
 from groupmesh_trainer.algorithms import Totals
-from groupmesh_trainer.checkpoint.saver import Saver, whole_or_absent
+from groupmesh_trainer.checkpoint.disk import whole_or_absent
+from groupmesh_trainer.checkpoint.saver import Saver
 from groupmesh_trainer.data import batching
 from groupmesh_trainer.data.sample import Branch, Column, Sample
+from groupmesh_trainer.distributed.parts import local_part
 from groupmesh_trainer.distributed.progress import among_collectives
 from groupmesh_trainer.distributed.ranks import Ranks
 from groupmesh_trainer.distributed.sharding import Grid
@@ -43,19 +45,21 @@ class Trainer:
     If the config has a critic, the first three verbs act on that when they are given `critic`.
     """
 
-    def __init__(self, config: Config, ranks: Ranks) -> None:
+    def __init__(self, config: Config, ranks: Ranks, base: Any = None) -> None:
+        """`base` is a loaded model to share, in place of loading one."""
         load_plugins(config.algorithm)
         self.config, self.ranks = config, ranks
         self.layout = Layout.of(config.trainer, ranks.count)
         grid = Grid(self.layout, ranks.device.type) if config.trainer.shard else None
         with one_thread():
-            self.policy = policy = Policy(config, ranks, grid)
+            self.policy = policy = Policy(config, ranks, grid, base=base)
             self.optimizer = Optimizer(policy, config.trainer)
             #: The policy with its optimizer, and then the critic with its own.
             self.models = [(policy, self.optimizer)]
             if config.algorithm.critic:
-                critic = Policy(config, ranks, grid, critic=True)
+                critic = Policy(config, ranks, grid, critic=True, base=base)
                 self.models.append((critic, Optimizer(critic, config.trainer)))
+        self.dtype = str(policy.dtype).removeprefix("torch.")
         path = "FlashAttention" if policy.flash else "packing" if policy.packed else "padding"
         log.info("training on %s in %s, with %s", policy.device, policy.dtype, path)
         self.saver = Saver(self.models, config.trainer.keep_checkpoints)
@@ -94,11 +98,7 @@ class Trainer:
             counts = [sum(map(bool, sample.columns["weights"])) for sample in samples]
             totals = Totals(tokens=sum(counts), sequences=sum(map(bool, counts)))
         parts = self._scatter(self._forward_backward, samples, algorithm, totals, critic)
-        metrics = Metrics(*parts)
-        # Their parts add up, and each call counts once.
-        for name in ("value_loss",) if critic else ("loss", "kl_loss"):
-            metrics.add(name, 0, weight=1)
-        return metrics
+        return Metrics(*parts).of_one_call(critic)
 
     def optim_step(self, learning_rate: float, *, critic: bool = False) -> float:
         """Applies the accumulated gradient, and returns its norm before clipping. If that is not
@@ -120,11 +120,16 @@ class Trainer:
         """Writes the weights for engines. Full weights are rounded to the engines' precision."""
         with whole_or_absent(folder):
             written = self.ranks.broadcast(self._write_weights, folder)
-            sealed = self.policy.seal(folder, version, dict(ChainMap(*written)))
-            for file in (folder / SETTINGS, folder / MANIFEST):
-                if file.exists():
-                    push(file)
-            return sealed
+            return self.policy.publish(folder, version, dict(ChainMap(*written)))
+
+    def some_weights(self) -> torch.Tensor:
+        """Returns enough of the weights to tell how far a step moves them. They are NaN unless
+        all weights have a finite norm, on every rank."""
+        are_finite = all(self.ranks.broadcast(self._is_finite))
+        tensors = list(self.policy.parameters.values())
+        chosen = tensors[:: 1 + len(tensors) // 64 * 2]
+        some = torch.cat([local_part(p.detach()).flatten()[:1024] for p in chosen])
+        return some if are_finite else some * torch.nan
 
     def offload(self) -> None:
         """Moves every rank's state off its GPU, for an engine that shares it. Saving works
@@ -198,10 +203,17 @@ class Trainer:
         most = self.ranks.all_reduce(torch.tensor(len(own)), ReduceOp.MAX) if policy.grid else 0
         return own + [[] for _ in range(int(most) - len(own))]
 
-    def _optim_step(self, learning_rate: float, critic: bool) -> float:
+    def _optim_step(
+        self, learning_rate: float, critic: bool, adam: AdamSettings | None = None
+    ) -> float:
         self._reload()
         with self._waiting_on_shards():
-            return self.models[critic][1].apply(learning_rate)
+            return self.models[critic][1].apply(learning_rate, adam)
+
+    def _is_finite(self) -> bool:
+        self._reload()
+        parts = [local_part(parameter.detach()) for parameter in self.policy.parameters.values()]
+        return bool(torch.nn.utils.get_total_norm(parts).isfinite())
 
     def _save(self, folder: Path, version: PolicyVersion) -> None:
         self.saver.start(folder, version)

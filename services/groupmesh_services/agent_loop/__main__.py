@@ -8,14 +8,14 @@ from groupmesh import rpc
 from groupmesh.config import Config
 from groupmesh.models.chat import keep_torch_out
 from groupmesh.process.entry import run_service
+from groupmesh.server.http_routes import application
+from groupmesh.server.serving import argument_parser, serve
 from groupmesh.v1.episodes_pb2_grpc import EndpointServiceStub
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
 from groupmesh.v1.work_pb2 import STAGE_SAMPLE
 from groupmesh_services.agent_loop.external.lobby import Lobby
 from groupmesh_services.agent_loop.runner import EpisodeRunner
 from groupmesh_services.agent_loop.servicer import Rollouts
-from groupmesh_services.server.http_routes import application
-from groupmesh_services.server.serving import argument_parser, serve
 from groupmesh_services.worker.leases import queue_jobs
 from groupmesh_services.worker.run_cache import RunCache, add_worker_arguments, worker_guard
 

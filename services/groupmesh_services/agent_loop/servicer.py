@@ -10,11 +10,11 @@ import grpc
 from groupmesh import rpc
 from groupmesh.agents import OverlongPrompt
 from groupmesh.rpc.chat_server import ChatServerError
+from groupmesh.server.statuses import Context, Refusal, as_status, require
 from groupmesh.v1.rollout_pb2 import RolloutRequest, RolloutResponse
 from groupmesh.v1.rollout_pb2_grpc import RolloutServiceServicer
 from groupmesh.v1.work_pb2 import Claim
 from groupmesh_services.agent_loop.runner import EpisodeRunner, GroupSpec
-from groupmesh_services.server.statuses import Context, Refusal, as_status, require
 from groupmesh_services.worker.run_cache import RunCache
 
 MAX_EPISODES = 4096

@@ -10,6 +10,9 @@ from groupmesh.errors import UserError
 from groupmesh.formats import object_store
 from groupmesh.process.entry import run_service
 from groupmesh.rpc.credentials import own_token
+from groupmesh.server.access import Guard
+from groupmesh.server.http_routes import application
+from groupmesh.server.serving import argument_parser, serve
 from groupmesh_services.coordinator.gauges import Gauges
 from groupmesh_services.coordinator.rendezvous import Rendezvous
 from groupmesh_services.coordinator.runs import Runs
@@ -17,9 +20,6 @@ from groupmesh_services.coordinator.state import State
 from groupmesh_services.coordinator.teams import Teams
 from groupmesh_services.coordinator.training import Training
 from groupmesh_services.coordinator.work import Work
-from groupmesh_services.server.access import Guard
-from groupmesh_services.server.http_routes import application
-from groupmesh_services.server.serving import argument_parser, serve
 
 
 async def main() -> None:

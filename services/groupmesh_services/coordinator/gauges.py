@@ -6,8 +6,8 @@ import grpc
 from prometheus_client import Gauge
 from redis.exceptions import RedisError
 
+from groupmesh.server.statuses import Refusal
 from groupmesh_services.coordinator.state import State
-from groupmesh_services.server.statuses import Refusal
 
 _DEPTH = Gauge("groupmesh_queue_depth", "Slots that wait or are leased", ["run", "queue"])
 _AGE = Gauge(

@@ -11,12 +11,12 @@ from groupmesh.data.snapshot import IndexedSnapshot
 from groupmesh.protocol.seeds import derive_seed
 from groupmesh.protocol.trajectories import sampled_tokens, scored
 from groupmesh.runs.directory import RunDirectory
+from groupmesh.server.statuses import require
 from groupmesh.v1.types_pb2 import Group, Sampling, Segment, Trajectory
 from groupmesh.v1.work_pb2 import STAGE_SAMPLE, Lease
 from groupmesh.vision.patches import places_of
 from groupmesh_services.coordinator.spill import Spill
 from groupmesh_services.coordinator.store import Destination
-from groupmesh_services.server.statuses import require
 
 # With one prompt in twenty short enough, two slots in a million would pass this.
 MAX_SKIPS = 256

@@ -16,9 +16,9 @@ import grpc
 from groupmesh.formats import object_store
 from groupmesh.formats.storage import read_manifest, write_manifest
 from groupmesh.rpc import credentials
+from groupmesh.server.access import Caller
+from groupmesh.server.statuses import Refusal
 from groupmesh.v1 import teams_pb2 as pb
-from groupmesh_services.server.access import Caller
-from groupmesh_services.server.statuses import Refusal
 
 DEFAULTS = {"weight": 1.0, "max_runs": 16, "max_requests": 16384, "max_bytes": 10**12}
 

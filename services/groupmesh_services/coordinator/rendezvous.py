@@ -1,9 +1,10 @@
 """RendezvousService: the keys and values through which a run's nodes find each other."""
 
+from groupmesh.server.names import check_run
+from groupmesh.server.statuses import Context, require
 from groupmesh.v1 import training_pb2 as pb
 from groupmesh.v1.training_pb2_grpc import RendezvousServiceServicer
-from groupmesh_services.coordinator.state import State, check_run, handling
-from groupmesh_services.server.statuses import Context, require
+from groupmesh_services.coordinator.state import State, handling
 
 _KEY_CHARACTERS, _VALUE_BYTES = 1024, 2**20
 

@@ -8,7 +8,7 @@ from groupmesh.formats import object_store
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.mirror import latest_attempt, records_of
 from groupmesh.runs.transfer import READABLE, readable_files
-from groupmesh_services.coordinator.storage import unlinked
+from groupmesh.server.links import unlinked
 
 _CHUNK_BYTES = 2**20
 

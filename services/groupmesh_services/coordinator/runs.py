@@ -16,15 +16,16 @@ from groupmesh.formats.object_store import push
 from groupmesh.formats.storage import commit
 from groupmesh.process import tracing
 from groupmesh.runs.transfer import READABLE
+from groupmesh.server.access import caller
+from groupmesh.server.names import check_run, check_team
+from groupmesh.server.statuses import Context, Refusal, require
 from groupmesh.v1 import runs_pb2 as pb
 from groupmesh.v1.runs_pb2_grpc import RunServiceServicer
 from groupmesh_services.coordinator.events import MAX_WAIT_SECONDS
 from groupmesh_services.coordinator.run_files import list_files, read_file
-from groupmesh_services.coordinator.state import State, check_run, check_team, handling
+from groupmesh_services.coordinator.state import State, handling
 from groupmesh_services.coordinator.storage import over_quota
-from groupmesh_services.server.access import caller
 from groupmesh_services.server.outbox import in_batches
-from groupmesh_services.server.statuses import Context, Refusal, require
 
 _ACTIVE = (pb.RUN_STATE_PENDING, pb.RUN_STATE_RUNNING)
 _PAGE, _SPEC_CHARACTERS = 100, 2**20
@@ -75,7 +76,9 @@ class Runs(RunServiceServicer):
                         raise Refusal(
                             StatusCode.PERMISSION_DENIED, "only an admin may name a directory"
                         )
-                    await self._state.create(name, request_id, request.directory)
+                    await self._state.create(
+                        name, request_id, request.directory, request.states_only
+                    )
                 else:
                     await asyncio.shield(self._submit(name, request, request_id))
             return pb.CreateRunResponse(run=await self._state.run(name))

@@ -8,8 +8,8 @@ from pathlib import Path
 from groupmesh.config import Config
 from groupmesh.formats import object_store
 from groupmesh.formats.storage import commit
+from groupmesh.server.links import unlinked
 from groupmesh.v1.types_pb2 import Group
-from groupmesh_services.coordinator.storage import unlinked
 
 #: The most that one run's groups take of Redis's memory.
 REDIS_BYTES = 2**28

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
@@ -16,32 +15,18 @@ from redis.exceptions import RedisError
 from groupmesh.formats.object_store import StoreUnavailable, pull
 from groupmesh.protocol.narration import word
 from groupmesh.runs.directory import RunDirectory
+from groupmesh.server.names import check_run
+from groupmesh.server.statuses import Context, Refusal, as_status
 from groupmesh.v1.runs_pb2 import Run, RunState
 from groupmesh_services.coordinator.events import Events
 from groupmesh_services.coordinator.plan import RunPlan
 from groupmesh_services.coordinator.registry import TeamRegistry
 from groupmesh_services.coordinator.storage import Storage
 from groupmesh_services.coordinator.store import Ending, Store
-from groupmesh_services.server.access import caller
-from groupmesh_services.server.statuses import Context, Refusal, as_status, require
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
-_ID = "[a-z0-9][a-z0-9-]{0,62}"
 _CACHED_PLANS = 256
-
-
-def check_team(parent: str) -> str:
-    require(re.fullmatch(f"teams/{_ID}", parent), f"{parent!r:.200} is not teams/{{team}}")
-    return caller().check(parent)
-
-
-def check_run(name: str) -> str:
-    require(
-        re.fullmatch(f"teams/{_ID}/runs/{_ID}", name),
-        f"{name!r:.200} is not teams/{{team}}/runs/{{run}} in lower-case letters, digits and -",
-    )
-    return caller().check(name)
 
 
 @asynccontextmanager
@@ -79,9 +64,12 @@ class State:
             self._plans[key] = await self._load_plan((await self.run(name)).directory)
         return self._plans[key]
 
-    async def create(self, name: str, request_id: str, directory: str) -> None:
+    async def create(self, name: str, request_id: str, directory: str, ended: bool = False) -> None:
         plan = await self._load_plan(directory)
-        await self.store.create(name, request_id, directory, plan.config, plan.revision)
+        if ended:
+            note = {"request_id": request_id, "ending": {"state": "succeeded"}}
+            await asyncio.to_thread(self.storage.write_note, name, note)
+        await self.store.create(name, request_id, directory, plan.config, plan.revision, ended)
 
     async def finish(self, name: str, token: str, state: Ending, **details: Any) -> bool:
         """Does `Store.finish`, and notes the end in the run's directory."""

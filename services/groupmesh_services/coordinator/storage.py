@@ -4,7 +4,6 @@ A spec is only ever checked as text here. What it names is imported by the team'
 """
 
 import json
-import os
 import re
 import secrets
 import shutil
@@ -29,7 +28,8 @@ from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.mirror import pull_inputs, pull_uploads
 from groupmesh.runs.staging import StagedRun
 from groupmesh.runs.transfer import CODE_PATH, UPLOAD_NAME, UPLOAD_NAMES
-from groupmesh_services.server.statuses import Refusal, require
+from groupmesh.server.links import refuse_links, unlinked
+from groupmesh.server.statuses import Refusal, require
 
 _FOLDER = re.compile(r"[a-z0-9][a-z0-9-]{0,62}")
 _NOTE = "submitted.json"
@@ -86,7 +86,7 @@ class Storage:
             object_store.remove(unlinked(stale))
             unlinked(directory.media)  # Staging takes long, so it is checked again.
             staged.install()
-        self._write_note(run, {"request_id": request_id})
+        self.write_note(run, {"request_id": request_id})
         return directory
 
     def has(self, run: str) -> bool:
@@ -124,7 +124,7 @@ class Storage:
 
     def note_end(self, run: str, **ending: Any) -> None:
         if note := self.note(run):
-            self._write_note(run, note | {"ending": ending})
+            self.write_note(run, note | {"ending": ending})
 
     def runs(self) -> list[str]:
         teams = object_store.children(self._root / "teams") if self._root else ()
@@ -139,7 +139,7 @@ class Storage:
         assert self._root
         return [f"{team}/runs/{name}" for name in object_store.children(self._root / team / "runs")]
 
-    def _write_note(self, run: str, note: dict[str, Any]) -> None:
+    def write_note(self, run: str, note: dict[str, Any]) -> None:
         write_manifest(path := self.of(f"{run}/{_NOTE}"), note)
         object_store.push(path)
 
@@ -186,13 +186,13 @@ class Storage:
                 is_ours = isinstance(source, str) and Path(source).parent.parent == files
                 if not is_ours or not unlinked(Path(source)).is_file():
                     raise UserError(f"data.{key}: each entry must be a `path` that UploadFile gave")
-        _refuse_links(directory.start)
+        refuse_links(directory.start)
         if config.start_from:
             source = Path(config.start_from)
             if source.parent not in (files, self.of(f"{team}/runs")):
                 raise UserError(f"start_from: must be {team}/runs/RUN, or an uploaded folder")
-            _refuse_links(source)
-            _refuse_links(source.with_name(source.name.rpartition("@")[0] or source.name))
+            refuse_links(source)
+            refuse_links(source.with_name(source.name.rpartition("@")[0] or source.name))
         return config
 
 
@@ -222,17 +222,3 @@ def over_quota(limit: int, cause: str = "") -> Refusal:
 
 def _bytes_in(root: Path) -> int:
     return sum(object_store.sizes(root).values())
-
-
-def _refuse_links(root: Path) -> None:
-    """A team's trainer could make a run's weights point at another team's, or at a pipe."""
-    for folder, folders, names in os.walk(unlinked(root)):
-        for path in (Path(folder, name) for name in (*folders, *names)):
-            if path.is_symlink() or path.is_fifo():
-                raise Refusal(grpc.StatusCode.PERMISSION_DENIED, f"{path.name} is no plain file")
-
-
-def unlinked(path: Path) -> Path:
-    if path.resolve() != path:
-        raise Refusal(grpc.StatusCode.PERMISSION_DENIED, f"{path.name} is behind a symbolic link")
-    return path

@@ -56,20 +56,27 @@ class Store:
         self._scripts = {name: redis.register_script(prelude + s) for name, s in sources.items()}
 
     async def create(
-        self, run: str, request_id: str, directory: str, config: Config, revision: int = 0
+        self,
+        run: str,
+        request_id: str,
+        directory: str,
+        config: Config,
+        revision: int = 0,
+        ended: bool = False,
     ) -> None:
         await self.get(run)  # Refuses a newer format.
         # The index comes first: an extra name in it is harmless, and a missing one is not.
-        await self._redis.sadd(_active_key(run), run)
+        if not ended:
+            await self._redis.sadd(_active_key(run), run)
         await self._redis.zadd(_team_key(run, "runs"), {run: 0})
         nodes = (
             secrets.token_hex(8),
             config.trainer.max_nodes,
             int(1000 * max(config.recovery.deadline / 12, 3)),
         )
-        await self._run(
-            "create", run, request_id, FORMAT, directory, config.model_dump_json(), *nodes, revision
-        )
+        described = directory, config.model_dump_json(), *nodes, revision
+        state = "succeeded" if ended else "pending"
+        await self._run("create", run, request_id, FORMAT, *described, state)
 
     async def delete(self, run: str) -> None:
         """Deletes the keys of a run that has ended.

@@ -3,11 +3,20 @@
 import asyncio
 import math
 
+from groupmesh.server.access import caller
+from groupmesh.server.names import check_team
+from groupmesh.server.statuses import Context, require
 from groupmesh.v1 import teams_pb2 as pb
 from groupmesh.v1.teams_pb2_grpc import TeamServiceServicer
-from groupmesh_services.coordinator.state import State, check_team, handling
-from groupmesh_services.server.access import caller
-from groupmesh_services.server.statuses import Context, require
+from groupmesh_services.coordinator.state import State, handling
+
+_COUNTED = (
+    "requests",
+    "context_tokens",
+    "sampled_tokens",
+    "trainer_tokens",
+    "trainer_milliseconds",
+)
 
 
 class Teams(TeamServiceServicer):
@@ -74,9 +83,6 @@ class Teams(TeamServiceServicer):
     ) -> pb.ReportUsageResponse:
         async with handling(context):
             for team, usage in request.usage.items():
-                counts = {
-                    key: getattr(usage, key)
-                    for key in ("requests", "context_tokens", "sampled_tokens")
-                }
+                counts = {key: getattr(usage, key) for key in _COUNTED if getattr(usage, key)}
                 await self._state.store.add_usage(check_team(team), counts)
             return pb.ReportUsageResponse()

@@ -7,15 +7,17 @@ from functools import lru_cache
 import grpc
 
 from groupmesh.config import Config
+from groupmesh.config.sharing import needs_own_trainer
+from groupmesh.server.access import peer_host
+from groupmesh.server.names import check_run, check_team
+from groupmesh.server.statuses import Context, Refusal, require
 from groupmesh.v1 import training_pb2 as pb
 from groupmesh.v1.runs_pb2 import RUN_STATE_PENDING, RUN_STATE_RUNNING, Run
 from groupmesh.v1.training_pb2_grpc import TrainingServiceServicer
 from groupmesh.v1.types_pb2 import Group
 from groupmesh_services.coordinator.plan import RunPlan
-from groupmesh_services.coordinator.state import State, check_run, check_team, handling
-from groupmesh_services.server.access import peer_host
+from groupmesh_services.coordinator.state import State, handling
 from groupmesh_services.server.outbox import in_batches
-from groupmesh_services.server.statuses import Context, Refusal, require
 
 
 class Training(TrainingServiceServicer):
@@ -24,9 +26,20 @@ class Training(TrainingServiceServicer):
         self._store = state.store
 
     async def ClaimRun(self, request: pb.ClaimRunRequest, context: Context) -> pb.ClaimRunResponse:
+        async def is_wanted(name: str) -> bool:
+            if not request.HasField("shared_trainer"):
+                return True
+            run = await self._store.get(name)
+            if not run or not self._state.storage.holds(run.directory):
+                return not request.shared
+            reason = needs_own_trainer(_config_of(run.config_json), request.shared_trainer)
+            return request.shared != bool(reason)
+
         async def claim() -> pb.ClaimRunResponse | None:
             for name in sorted(await self._store.active_runs(request.parent)):
-                if launch := await self._store.claim_run(name, request.host):
+                if await is_wanted(name) and (
+                    launch := await self._store.claim_run(name, request.host)
+                ):
                     run = await self._state.run(name)
                     return pb.ClaimRunResponse(
                         run=run, launch=launch, own_engines=self._has_own(run)

@@ -7,14 +7,8 @@ from collections.abc import AsyncIterator, Sequence
 import grpc
 
 from groupmesh.process import tracing
-from groupmesh.v1 import work_pb2 as pb
-from groupmesh.v1.types_pb2 import Group
-from groupmesh.v1.work_pb2_grpc import WorkServiceServicer
-from groupmesh_services.coordinator.plan import RunPlan
-from groupmesh_services.coordinator.state import State, check_run, check_team, handling
-from groupmesh_services.coordinator.store import QUEUES, Submission
-from groupmesh_services.server.outbox import in_batches
-from groupmesh_services.server.statuses import (
+from groupmesh.server.names import check_run, check_team
+from groupmesh.server.statuses import (
     REFUSALS,
     Context,
     Refusal,
@@ -22,6 +16,13 @@ from groupmesh_services.server.statuses import (
     require,
     to_status,
 )
+from groupmesh.v1 import work_pb2 as pb
+from groupmesh.v1.types_pb2 import Group
+from groupmesh.v1.work_pb2_grpc import WorkServiceServicer
+from groupmesh_services.coordinator.plan import RunPlan
+from groupmesh_services.coordinator.state import State, handling
+from groupmesh_services.coordinator.store import QUEUES, Submission
+from groupmesh_services.server.outbox import in_batches
 
 # An outage can cost a lease too, so a slot is blamed only after many workers have vanished on it.
 MAX_EXPIRIES = 10

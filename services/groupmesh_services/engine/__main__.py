@@ -16,10 +16,10 @@ from groupmesh.plugins.loading import import_target
 from groupmesh.process.entry import run_service
 from groupmesh.process.hardware import engine_kind, gpu_ids
 from groupmesh.rpc.credentials import own_token
+from groupmesh.server.access import Guard, asking
+from groupmesh.server.http_routes import application
+from groupmesh.server.serving import argument_parser, serve
 from groupmesh_services.engine.servicer import EngineServicer
-from groupmesh_services.server.access import Guard, asking
-from groupmesh_services.server.http_routes import application
-from groupmesh_services.server.serving import argument_parser, serve
 
 
 def build(config: Config, folder: Path, index: int) -> Engine:

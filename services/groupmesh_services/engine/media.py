@@ -6,9 +6,9 @@ import grpc
 
 from groupmesh.formats.object_store import path_of
 from groupmesh.media.store import MediaStore
+from groupmesh.server.statuses import Refusal, require
 from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.vision.patches import places_of
-from groupmesh_services.server.statuses import Refusal, require
 
 
 def check_media(request: GenerateRequest, storage: Path | None) -> list[Path]:

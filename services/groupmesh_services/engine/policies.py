@@ -14,10 +14,10 @@ from groupmesh import rpc
 from groupmesh.engines import Engine
 from groupmesh.errors import describe
 from groupmesh.formats.policies import policy_folder, weights_files
+from groupmesh.server.statuses import Refusal
 from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA, PolicyVersion, Sampling
 from groupmesh_services.engine.downloads import Downloads
-from groupmesh_services.server.statuses import Refusal
 
 log = logging.getLogger(__name__)
 Key = tuple[str, str]

@@ -17,6 +17,8 @@ from groupmesh.formats.policies import PROBE_TOLERANCE, policy_folder, weights_f
 from groupmesh.models.files import ModelLimits
 from groupmesh.process import tracing
 from groupmesh.protocol.sampling import MAX_GRAMMAR_BYTES
+from groupmesh.server.access import caller
+from groupmesh.server.statuses import Context, Refusal, as_status, require
 from groupmesh.v1 import engines_pb2 as pb
 from groupmesh.v1.engines_pb2_grpc import EngineServiceServicer
 from groupmesh.v1.generation_pb2 import GenerateRequest
@@ -24,9 +26,7 @@ from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA, PolicyVersion
 from groupmesh_services.engine.downloads import fetch_media
 from groupmesh_services.engine.media import check_media
 from groupmesh_services.engine.policies import Policies
-from groupmesh_services.server.access import caller
 from groupmesh_services.server.multiplex import ManyServicer
-from groupmesh_services.server.statuses import Context, Refusal, as_status, require
 
 MAX_WAITING = 4096
 _REQUESTS = Gauge("groupmesh_engine_requests", "That wait or run")

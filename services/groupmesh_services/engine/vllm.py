@@ -20,16 +20,17 @@ from groupmesh.errors import GroupmeshError, UserError, describe
 from groupmesh.formats.policies import check_digest, weights_files
 from groupmesh.models.names import name_in_files
 from groupmesh.process.entry import warn_user
+from groupmesh.process.hardware import gpu_ids
 from groupmesh.protocol.sampling import FEATURES, IMPOSSIBLE
 from groupmesh.protocol.seeds import derive_seed
+from groupmesh.server.statuses import Refusal
 from groupmesh.v1.engines_pb2 import EngineStatus
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.types_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, PolicyVersion, Sampling
 from groupmesh.vision.catalogue import TEXT_ONLY, family_of
 from groupmesh_services.engine.policies import is_adapter
 from groupmesh_services.engine.vllm_images import VllmImages
-from groupmesh_services.engine.vllm_process import VllmProcess, adapted_layers
-from groupmesh_services.server.statuses import Refusal
+from groupmesh_services.engine.vllm_process import VllmProcess, adapted_layers, adapts_output_layer
 
 log = logging.getLogger(__name__)
 # The first has been run. The routes and flags of the last have been compared with it.
@@ -47,7 +48,9 @@ class VllmEngine(Engine):
         family = family_of(model, config.vision.family)
         self._images = VllmImages(model, family) if family else None
         self._process = None if settings.urls else VllmProcess(model, config, index, family)
-        may_score = not config.trainer.lora or (self._process and adapted_layers(model, family))
+        on_gpu, is_listed = bool(gpu_ids()), self._process and adapted_layers(model, family)
+        self._ignores_head = is_listed and not adapts_output_layer(model, config, on_gpu)
+        may_score = not config.trainer.lora or (is_listed and (self._ignores_head or on_gpu))
         self.features = FEATURES if may_score else FEATURES - {"prompt_logprobs"}
         self._url = (
             settings.urls[index].rstrip("/").removesuffix("/v1") if settings.urls else "http://vllm"
@@ -229,6 +232,11 @@ class VllmEngine(Engine):
     def _check_names(self, weights: Path) -> None:
         with safetensors.safe_open(weights, "numpy") as file:
             names = set(file.keys())
+        if self._ignores_head and any(".lm_head.lora" in name for name in names):
+            raise GroupmeshError(
+                "this vLLM would ignore the adapter of the output layer. Train without that "
+                "(train_unembed=False), or start the engine with trainer.lora.targets=[lm_head]"
+            )
         if wrong := next((n for n in names if name_in_files(n, self.model) not in names), None):
             raise GroupmeshError(
                 f"vLLM would ignore {wrong} in {weights}. `groupmesh export` renames it, and "

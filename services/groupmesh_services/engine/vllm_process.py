@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from groupmesh.config import Config
+from groupmesh.config.shared_engine import is_shared_engine
 from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.formats.model_json import model_json
 from groupmesh.memory.machine import this_machine
@@ -86,6 +87,14 @@ def adapted_layers(model: Path, family: Family | None) -> tuple[str, ...]:
     return () if family else _ADAPTED.get(model_json(model).get("model_type", ""), ())
 
 
+def adapts_output_layer(model: Path, config: Config, on_gpu: bool) -> bool:
+    """On a GPU, a shared engine is always ready for it, since Tinker's adapters have one."""
+    is_shared = on_gpu and is_shared_engine(config)
+    is_known = model_json(model).get("model_type") in ("llama", "mistral", "qwen2", "qwen3")
+    lora = config.trainer.lora
+    return bool(lora and ("lm_head" in (lora.targets or ()) or (is_shared and is_known)))
+
+
 def serve_arguments(
     model: Path, config: Config, on_gpu: bool, family: Family | None = None
 ) -> list[str]:
@@ -121,6 +130,7 @@ def serve_arguments(
         arguments += ["--enable-lora", f"--max-lora-rank={rank}", f"--max-loras={slots}"]
         if layers := adapted_layers(model, family):
             arguments += ["--lora-target-modules", *layers]
+            arguments += ["lm_head"] * adapts_output_layer(model, config, on_gpu)
         if "--max-loras" not in given:
             # Also room for the four idle ones that `Policies` keeps. vLLM reads an adapter that it
             # has evicted from the disk again, and dies if the trainer has deleted it.

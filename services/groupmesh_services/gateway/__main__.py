@@ -4,15 +4,15 @@ from prometheus_client import Gauge
 
 from groupmesh.process.entry import run_service
 from groupmesh.rpc.credentials import for_server, own_token
+from groupmesh.server.access import Guard, asking
+from groupmesh.server.http_routes import application
+from groupmesh.server.serving import argument_parser, serve
 from groupmesh_services.gateway.admin import Admin
 from groupmesh_services.gateway.endpoint import Endpoint
 from groupmesh_services.gateway.latest_policy import LatestPolicy
 from groupmesh_services.gateway.pool import Pool
 from groupmesh_services.gateway.router import Router
 from groupmesh_services.gateway.servicer import MAX_REQUESTS, Gateway
-from groupmesh_services.server.access import Guard, asking
-from groupmesh_services.server.http_routes import application
-from groupmesh_services.server.serving import argument_parser, serve
 
 _OPEN = Gauge("groupmesh_gateway_requests", "That wait or run", ["team"])
 _WAITING = Gauge("groupmesh_gateway_waiting", "Requests that wait for room on an engine")

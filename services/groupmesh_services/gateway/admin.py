@@ -6,12 +6,12 @@ from contextlib import AsyncExitStack
 import grpc
 
 from groupmesh import rpc
+from groupmesh.server.access import caller
+from groupmesh.server.statuses import Context, Refusal, as_status, require
 from groupmesh.v1 import engines_pb2 as pb
 from groupmesh.v1.engines_pb2_grpc import EngineServiceStub, GatewayServiceServicer
 from groupmesh_services.gateway.pool import Member, Pool
 from groupmesh_services.gateway.run_engines import RunEngines
-from groupmesh_services.server.access import caller
-from groupmesh_services.server.statuses import Context, Refusal, as_status, require
 
 _ADDRESS = re.compile(r"([A-Za-z0-9.-]{1,253}|\[[0-9a-fA-F:]+\]):[0-9]{1,5}")
 

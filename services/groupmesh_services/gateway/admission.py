@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 
 import grpc
 
-from groupmesh_services.gateway.fair_queue import FairQueue
-from groupmesh_services.server.statuses import Refusal
+from groupmesh.server.fair_queue import FairQueue
+from groupmesh.server.statuses import Refusal
 
 
 class Admission:

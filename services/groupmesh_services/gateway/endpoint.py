@@ -13,15 +13,9 @@ from aiohttp import web
 from cachetools import LRUCache
 
 from groupmesh import rpc
-from groupmesh.v1 import episodes_pb2 as pb
-from groupmesh.v1.episodes_pb2_grpc import ChatServiceStub, EndpointServiceServicer
-from groupmesh_services.gateway.latest_policy import LatestPolicy
-from groupmesh_services.server import apis
-from groupmesh_services.server.access import Guard, peer_host
-from groupmesh_services.server.apis.exchange import Exchange
-from groupmesh_services.server.apis.reading import bad, read_body
-from groupmesh_services.server.http_routes import HTTP_STATUS, MAX_BODY_BYTES
-from groupmesh_services.server.statuses import (
+from groupmesh.server.access import Guard, peer_host
+from groupmesh.server.http_routes import HTTP_STATUS, MAX_BODY_BYTES
+from groupmesh.server.statuses import (
     REFUSALS,
     Context,
     Refusal,
@@ -29,6 +23,12 @@ from groupmesh_services.server.statuses import (
     refusal_for,
     require,
 )
+from groupmesh.v1 import episodes_pb2 as pb
+from groupmesh.v1.episodes_pb2_grpc import ChatServiceStub, EndpointServiceServicer
+from groupmesh_services.gateway.latest_policy import LatestPolicy
+from groupmesh_services.server import apis
+from groupmesh_services.server.apis.exchange import Exchange
+from groupmesh_services.server.apis.reading import bad, read_body
 
 _EPISODE = "ep-"
 _TRAIN = "Groupmesh-Train"

@@ -27,6 +27,8 @@ from groupmesh.config import Config
 from groupmesh.models.chat import ChatFormat, keep_torch_out
 from groupmesh.models.files import locate_model, model_limits
 from groupmesh.protocol.seeds import derive_seed
+from groupmesh.server.access import Caller
+from groupmesh.server.statuses import Refusal
 from groupmesh.tools.dialect import Dialect
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.runs_pb2 import GetRunRequest, ListRunsRequest
@@ -34,11 +36,9 @@ from groupmesh.v1.runs_pb2_grpc import RunServiceStub
 from groupmesh.v1.types_pb2 import PolicyVersion, Sampling, Trajectory
 from groupmesh_services.gateway.servicer import Gateway
 from groupmesh_services.server import apis
-from groupmesh_services.server.access import Caller
 from groupmesh_services.server.apis.answer import Answer, OnDelta, chat_options
 from groupmesh_services.server.apis.exchange import Call, Exchange, Setting
 from groupmesh_services.server.apis.reading import bad, out_of_room
-from groupmesh_services.server.statuses import Refusal
 
 _DEFAULT_CONTEXT = 8192
 # No text has more characters than this for each token, so a longer one need not be encoded.

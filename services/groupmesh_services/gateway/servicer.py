@@ -11,6 +11,8 @@ from grpc import StatusCode
 
 from groupmesh import rpc
 from groupmesh.process import tracing
+from groupmesh.server.access import Caller, caller
+from groupmesh.server.statuses import Context, Refusal, as_status, refusal_for, require
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.types_pb2 import FINISH_REASON_STOP, WEIGHTS_KIND_FULL
 from groupmesh_services.gateway.admission import Admission
@@ -18,10 +20,8 @@ from groupmesh_services.gateway.pool import Member, Pool
 from groupmesh_services.gateway.router import EngineState, Placement
 from groupmesh_services.gateway.run_engines import Lane, RunEngines
 from groupmesh_services.gateway.usage import Meter
-from groupmesh_services.server.access import Caller, caller
 from groupmesh_services.server.multiplex import ManyServicer
 from groupmesh_services.server.resuming import go_on_after
-from groupmesh_services.server.statuses import Context, Refusal, as_status, refusal_for, require
 
 MAX_NAME_CHARACTERS = 512
 MAX_REQUESTS = 65536

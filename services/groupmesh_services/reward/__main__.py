@@ -4,11 +4,11 @@ import asyncio
 import json
 
 from groupmesh.process.entry import run_service
+from groupmesh.server.http_routes import application
+from groupmesh.server.serving import argument_parser, serve
 from groupmesh.v1.work_pb2 import STAGE_SCORE
 from groupmesh_services.reward.rubric import Rubric
 from groupmesh_services.reward.servicer import Rewards
-from groupmesh_services.server.http_routes import application
-from groupmesh_services.server.serving import argument_parser, serve
 from groupmesh_services.worker.leases import queue_jobs
 from groupmesh_services.worker.run_cache import RunCache, add_worker_arguments, worker_guard
 

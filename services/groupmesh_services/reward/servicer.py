@@ -7,11 +7,11 @@ from contextlib import AsyncExitStack
 
 from groupmesh import rpc
 from groupmesh.process import tracing
+from groupmesh.server.statuses import Context, as_status, require
 from groupmesh.v1.reward_pb2 import ScoreRequest, ScoreResponse
 from groupmesh.v1.reward_pb2_grpc import RewardServiceServicer
 from groupmesh.v1.work_pb2 import Claim
 from groupmesh_services.reward.rubric import Rubric
-from groupmesh_services.server.statuses import Context, as_status, require
 from groupmesh_services.worker.run_cache import RunCache
 
 # Beyond this, a stream is not read until some of its results have been sent.

@@ -1,1 +1,1 @@
-"""What every gRPC and HTTP server of the mesh has in common."""
+"""What the services that sample share: streams of many calls, and the chat APIs."""

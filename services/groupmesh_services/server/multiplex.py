@@ -14,10 +14,7 @@ from grpc import StatusCode
 
 from groupmesh import rpc
 from groupmesh.errors import describe
-from groupmesh.v1 import generation_pb2 as pb
-from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer, GenerationServiceStub
-from groupmesh_services.server.outbox import Outbox
-from groupmesh_services.server.statuses import (
+from groupmesh.server.statuses import (
     REFUSALS,
     Context,
     Refusal,
@@ -25,6 +22,9 @@ from groupmesh_services.server.statuses import (
     to_error,
     to_status,
 )
+from groupmesh.v1 import generation_pb2 as pb
+from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer, GenerationServiceStub
+from groupmesh_services.server.outbox import Outbox
 
 log = logging.getLogger(__name__)
 # A stream takes new calls for only so long, because its token is checked once, as it opens, and

@@ -6,9 +6,9 @@ import grpc
 
 from groupmesh import rpc
 from groupmesh.protocol.seeds import derive_seed
+from groupmesh.server.statuses import Refusal, to_error, to_status
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh_services.server.multiplex import Call
-from groupmesh_services.server.statuses import Refusal, to_error, to_status
 
 
 def go_on_after(request: GenerateRequest, tokens: Sequence[int]) -> None:

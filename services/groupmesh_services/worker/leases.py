@@ -14,11 +14,11 @@ from prometheus_client import Counter
 from groupmesh import rpc
 from groupmesh.process import tracing
 from groupmesh.protocol.narration import word
+from groupmesh.server.statuses import refusal_for, to_error, to_status
 from groupmesh.v1 import work_pb2 as work
 from groupmesh.v1.status_pb2 import Status
 from groupmesh.v1.work_pb2_grpc import WorkServiceStub
 from groupmesh_services.server.outbox import Outbox
-from groupmesh_services.server.statuses import refusal_for, to_error, to_status
 
 log = logging.getLogger(__name__)
 _WAIT_SECONDS = 5

@@ -14,9 +14,9 @@ from groupmesh import rpc
 from groupmesh.errors import UserError
 from groupmesh.rpc.credentials import own_token
 from groupmesh.runs.mirror import pull_uploads
+from groupmesh.server.access import Guard, asking
 from groupmesh.v1.runs_pb2 import GetRunRequest
 from groupmesh.v1.runs_pb2_grpc import RunServiceStub
-from groupmesh_services.server.access import Guard, asking
 
 _IDLE_SECONDS = 1800
 

@@ -66,7 +66,7 @@ def watch(run: RunName, address: Address, team: Team = None) -> None:
     shown = 0
     for state in connect(address, team).watch(run):
         if state.state == RUN_STATE_PENDING:
-            log.info("Waiting for one of the team's trainer hosts. Each takes one run at a time")
+            log.info("Waiting for one of the team's trainer hosts")
         if state.metrics and state.step != shown:
             steps = Config.model_validate_json(state.config_json).trainer.steps
             log.info("%s", step_line(shown := state.step, steps, state.metrics))

@@ -10,7 +10,16 @@ from groupmesh.cli.options import print_json
 from groupmesh.process.tether import python_module
 
 app = typer.Typer()
-Service = Literal["coordinator", "gateway", "engine", "agent-loop", "reward", "trainer"]
+Service = Literal[
+    "coordinator",
+    "gateway",
+    "engine",
+    "agent-loop",
+    "reward",
+    "trainer",
+    "shared-trainer",
+    "tinker",
+]
 
 
 @app.command()
@@ -38,20 +47,20 @@ def up(
             help="For teams and runs: a folder, or s3://BUCKET/PREFIX. Default: in --folder."
         ),
     ] = "",
+    shared_trainer: Annotated[
+        bool,
+        typer.Option(help="Train all teams' adapters on one base model, and serve Tinker's API."),
+    ] = True,
+    tinker_port: Annotated[
+        int, typer.Option(min=0, max=65535, help="That API's. 0 takes any.")
+    ] = 0,
 ) -> None:
     """Start a mesh on loopback, with workers for each team and no run."""
-    from groupmesh.local.up import up
+    from groupmesh.local.up import Options, up
 
-    up(
-        folder.absolute(),
-        settings or [],
-        team or [],
-        port,
-        http_port,
-        print_json,
-        teacher or [],
-        storage,
-    )
+    ports = {"--port": port, "--http-port": http_port, "--tinker-port": tinker_port}
+    options = Options(settings or [], team or [], teacher or [], ports, storage, shared_trainer)
+    up(folder.absolute(), options, print_json)
 
 
 @app.command(
@@ -60,8 +69,7 @@ def up(
 )
 def serve(role: Service, context: typer.Context) -> None:
     """Run one service. `groupmesh serve ROLE --help` lists its options."""
-    module = (
-        "groupmesh_trainer" if role == "trainer" else f"groupmesh_services.{role.replace('-', '_')}"
-    )
+    trainers = {"trainer": "groupmesh_trainer", "shared-trainer": "groupmesh_trainer.shared"}
+    module = trainers.get(role, f"groupmesh_services.{role.replace('-', '_')}")
     command = python_module(module, *context.args)
     os.execv(command[0], command)

@@ -76,7 +76,7 @@ class Lora(Section):
     alpha: Positive = 32.0
     """The adapter's output is scaled by `alpha / rank`."""
     targets: Annotated[list[Text], Field(min_length=1), BeforeValidator(as_list)] | None = None
-    """Names of the linear layers to adapt. Unset: all but the output layer."""
+    """Names of the linear layers to adapt. Unset: all but the output layer, `lm_head`."""
 
 
 class TrainerSettings(Section):
@@ -113,6 +113,8 @@ class TrainerSettings(Section):
     """Training waits while it has fewer nodes than this."""
     max_nodes: Annotated[Count, Field(le=4096)] = 1
     """Nodes join up to this number. `train` starts them all on this machine."""
+    shared: bool = True
+    """On a mesh, use its [shared trainer](shared-trainer.md) if the run fits that."""
     shard: bool = False
     """Split weights, gradients and optimizer among the ranks with FSDP2. The next three keys
     turn it on. See [large models](large-models.md)."""

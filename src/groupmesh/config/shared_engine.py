@@ -34,6 +34,10 @@ def engine_config(overrides: Sequence[str]) -> Config:
     return config
 
 
+def is_shared_engine(config: Config) -> bool:
+    return Path(config.output_dir).name == "unused" and config.data.train == [config.output_dir]
+
+
 def teacher_config(config: Config, model: str, engines: int) -> Config:
     """Returns the config of the engine that serves `model`, as one of this many `engines`."""
     engine, rollout = config.engine, config.rollout

@@ -33,6 +33,7 @@ _AWAITED = {
     "agent_loop": "the agents and tools to load",
     "engine": "the engine to load the model",
     "teacher": "the teacher to load",
+    "tinker": "the shared trainer to load the model",
 }
 _ROLES = ("redis", "coordinator", "gateway", "http", "reward")
 # By default glibc hands each freed tensor back to the kernel, and faults the next one in page by
@@ -52,6 +53,13 @@ def scratch_folder() -> Iterator[Path]:
     """Makes a folder that is private to this user, and removes it afterwards."""
     with tempfile.TemporaryDirectory(prefix="groupmesh-", ignore_cleanup_errors=True) as folder:
         yield Path(folder)
+
+
+def _half_the_cores() -> dict[str, str]:
+    """On a shared mesh, teams train while the engine samples."""
+    return {
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(hardware.cores() // 2, 1)))
+    }
 
 
 def _names(role: str, count: int) -> list[str]:
@@ -83,6 +91,7 @@ class Mesh:
         self._queues = [f"--coordinator={self.address['coordinator']}"] if queues else []
         self.has_queues = queues
         self.base_url = f"http://{self.address['http']}/v1"
+        self.tinker_url: str | None = None
         self.engines: list[str] = []
         self._trainers: list[str] = []
 
@@ -199,6 +208,26 @@ class Mesh:
         self._trainers.append(name := _names("trainer", nodes)[node])
         self.supervisor.start(name, self._host("agent_loop", "reward"), environment | _ON_LOOPBACK)
 
+    def start_shared_trainer(self, arguments: Sequence[str], gpus: list[str]) -> None:
+        """Starts it with Tinker's API. Hosts that are started later use it."""
+        for name in ("shared_trainer", "tinker"):
+            self.address[name] = self._ports.reserve()
+        http = self.metrics_address["tinker"] = (
+            self.address.get("tinker_http") or self._ports.reserve()
+        )
+        self.tinker_url = f"http://{http}"
+        environment = (
+            KEEP_MEMORY | _half_the_cores() | ({"CUDA_VISIBLE_DEVICES": gpus[0]} if gpus else {})
+        )
+        places = self._places("shared_trainer")
+        command = python_module("groupmesh_trainer.shared", *places, *self._queues, *arguments)
+        self.supervisor.start("shared_trainer", command, environment)
+        others = f"--gateway={self.address['gateway']}", *self._queues, *self._shared_trainer()
+        self.supervisor.start("tinker", self._service("tinker", "tinker", *others))
+
+    def _shared_trainer(self) -> list[str]:
+        return [f"--shared-trainer={at}"] if (at := self.address.get("shared_trainer")) else []
+
     def start_team(self, team: str, environment: dict[str, str], gpus: list[str]) -> None:
         """Workers and a trainer host that take whatever runs the team submits. They run its code,
         so no death of theirs may end the mesh for the other teams."""
@@ -209,11 +238,11 @@ class Mesh:
             self.address[name := f"{team}.{role}"] = self._ports.reserve()
             arguments = f"--team={team}", f"--gateway={self.address['gateway']}", *self._queues
             start(name, self._service(role, name, *arguments), environment)
-        # Several teams may train while the engine samples.
-        threads = os.environ.get("OMP_NUM_THREADS", str(max(hardware.cores() // 2, 1)))
-        command = self._host(f"{team}.agent_loop", f"{team}.reward", f"--team={team}")
+        command = self._host(
+            f"{team}.agent_loop", f"{team}.reward", f"--team={team}", *self._shared_trainer()
+        )
         self._trainers.append(name := f"{team}.trainer")
-        start(name, command, environment | _ON_LOOPBACK | {"OMP_NUM_THREADS": threads})
+        start(name, command, environment | _ON_LOOPBACK | _half_the_cores())
 
     def stop_trainers(self) -> None:
         """The ranks save first, and then torchrun and the host each need a moment to end."""
@@ -241,12 +270,15 @@ class Mesh:
         return {name: os.environ.get(name, value) for name, value in defaults.items()}
 
     def _service(self, role: str, name: str, *arguments: str) -> list[str]:
+        return python_module(f"groupmesh_services.{role}", *self._places(name), *arguments)
+
+    def _places(self, name: str) -> list[str]:
         if self._all_metrics and name not in self.metrics_address:
             self.metrics_address[name] = self._ports.reserve()
         places = [f"--listen={self.address[name]}"]
         if http := self.metrics_address.get(name):
             places.append(f"--http={http}")
-        return python_module(f"groupmesh_services.{role}", *places, *arguments)
+        return places
 
     def _worker_arguments(self, role: str, config: RewardSettings) -> list[str]:
         deadline = getattr(config, "recovery", Recovery()).deadline

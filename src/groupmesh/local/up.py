@@ -5,7 +5,8 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,29 +29,33 @@ from groupmesh.rpc import credentials
 from groupmesh.runs.directory import exclusive
 from groupmesh.v1 import teams_pb2 as pb
 from groupmesh.v1.teams_pb2_grpc import TeamServiceStub
+from groupmesh.vision.catalogue import family_of
 
 log = logging.getLogger(__name__)
+_PORTS = {"--port": "coordinator", "--http-port": "http", "--tinker-port": "tinker_http"}
 
 
-def up(
-    folder: Path,
-    settings: Sequence[str],
-    teams: Sequence[str],
-    port: int,
-    http_port: int,
-    emit: Callable[[Any], None],
-    teachers: Sequence[str] = (),
-    storage: str = "",
-) -> None:
+@dataclass(frozen=True)
+class Options:
+    settings: Sequence[str]
+    teams: Sequence[str]
+    teachers: Sequence[str]
+    #: By their flags. 0 takes any.
+    ports: Mapping[str, int]
+    storage: str
+    shared_trainer: bool
+
+
+def up(folder: Path, options: Options, emit: Callable[[Any], None]) -> None:
     """Serves until it is interrupted. The folder keeps teams, tokens and runs for the next time."""
-    config = engine_config([f"model={MODEL}", *settings])
-    if port and port == http_port:
-        raise UserError(f"--http-port: {port} is the coordinator's")
-    addresses = _fixed("coordinator", "--port", port) | _fixed("http", "--http-port", http_port)
-    locate_model(config.model)
-    teachers = _checked_teachers(config, teachers)
+    settings = [f"model={MODEL}", *options.settings]
+    config, addresses = engine_config(settings), _fixed(options.ports)
+    takes_images = family_of(locate_model(config.model), config.vision.family) is not None
+    shares = options.shared_trainer and bool(config.trainer.lora) and not takes_images
+    teachers = _checked_teachers(config, options.teachers)
+    options = replace(options, settings=settings, teachers=teachers, shared_trainer=shares)
     tokens = folder / "tokens"
-    teams = teams or sorted(path.stem for path in tokens.glob("*.worker")) or ["default"]
+    teams = options.teams or sorted(path.stem for path in tokens.glob("*.worker")) or ["default"]
     with exclusive(folder, "--folder", "mesh"), scratch_folder() as scratch:
         tokens.mkdir(mode=0o700, exist_ok=True)
         if not (tokens / "admin").exists():
@@ -59,13 +64,15 @@ def up(
         with Mesh(
             scratch, folder / "logs", queues=True, token=admin, addresses=addresses, metrics=True
         ) as mesh:
-            _start(mesh, config, folder, teams, teachers, storage or str(folder / "storage"))
+            _start(mesh, config, folder, teams, options)
             address = mesh.address["coordinator"]
             emit(
                 {
                     "address": address,
                     "gateway": mesh.address["gateway"],
                     "base_url": mesh.base_url,
+                    "shared_trainer": mesh.address.get("shared_trainer"),
+                    "tinker_url": mesh.tinker_url,
                     "tokens": tokens,
                     "teams": {
                         team: {r: mesh.address[f"{team}.{r}"] for r in ("agent_loop", "reward")}
@@ -83,10 +90,15 @@ def up(
                 raise
 
 
-def _fixed(role: str, flag: str, port: int) -> dict[str, str]:
-    if port and is_listening(f"127.0.0.1:{port}"):
-        raise UserError(f"{flag}: {port} is in use")
-    return {role: f"127.0.0.1:{port}"} if port else {}
+def _fixed(ports: Mapping[str, int]) -> dict[str, str]:
+    addresses: dict[str, str] = {}
+    for flag, port in ports.items():
+        if port and is_listening(address := f"127.0.0.1:{port}"):
+            raise UserError(f"{flag}: {port} is in use")
+        if port and (other := next((r for r, at in addresses.items() if at == address), None)):
+            raise UserError(f"{flag}: {port} is the {'gateway' if other == 'http' else other}'s")
+        addresses |= {_PORTS[flag]: address} if port else {}
+    return addresses
 
 
 def _checked_teachers(config: Config, names: Sequence[str]) -> list[str]:
@@ -101,20 +113,19 @@ def _checked_teachers(config: Config, names: Sequence[str]) -> list[str]:
 
 
 def _start(
-    mesh: Mesh,
-    config: Config,
-    folder: Path,
-    teams: Sequence[str],
-    teachers: Sequence[str],
-    place: str,
+    mesh: Mesh, config: Config, folder: Path, teams: Sequence[str], options: Options
 ) -> None:
-    tokens, storage = folder / "tokens", f"--storage={place}"
+    tokens, storage = folder / "tokens", f"--storage={options.storage or folder / 'storage'}"
+    teachers = options.teachers
     coordinator = mesh.address["coordinator"]
     mesh.start_coordinator(
         folder / "redis", storage, f"--models={config.model}", "--teachers", *teachers
     )
     mesh.start_engines(config, storage, f"--coordinator={coordinator}", teachers=teachers)
-    for index, team in enumerate(dict.fromkeys(teams)):
+    if options.shared_trainer:
+        gpus = hardware.team_gpus(config.engine, 0, len(teachers))
+        mesh.start_shared_trainer([storage, *options.settings], gpus)
+    for index, team in enumerate(dict.fromkeys(teams), options.shared_trainer):
         mesh.supervisor.watch(_enrol(coordinator, team, tokens))
         worker = (tokens / f"{team}.worker").read_text().strip()
         gpus = hardware.team_gpus(config.engine, index, len(teachers))
@@ -124,7 +135,7 @@ def _start(
         for name, address in mesh.metrics_address.items()
     ]
     (folder / "prometheus.json").write_text(json.dumps(targets, indent=1) + "\n")
-    mesh.wait_for("gateway", *mesh.engines)
+    mesh.wait_for("gateway", *mesh.engines, *["tinker"] * options.shared_trainer)
     mesh.supervisor.recovery = config.recovery
 
 

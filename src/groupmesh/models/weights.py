@@ -16,6 +16,7 @@ from groupmesh.models.tensor_files import TensorFiles
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA, PolicyVersion
 
 Weights = Mapping[str, Tensor]
+OUTPUT_LAYER = "lm_head.weight"
 
 
 def read_weights(policy: PolicyVersion) -> TensorFiles:
@@ -79,7 +80,7 @@ class BaseWeights:
         self._matrices = {
             name: (layer.out_features, layer.in_features)
             for name, layer in layers.items()
-            if isinstance(layer, torch.nn.Linear) and name in self._base
+            if isinstance(layer, torch.nn.Linear) and (name in self._base or name == OUTPUT_LAYER)
         } | {name: tuple(self._base[name].shape)[::-1] for name in self._transposed}
 
     def under(self, policy: PolicyVersion) -> Weights:
@@ -88,7 +89,7 @@ class BaseWeights:
         if not policy.uri:
             return LazyWeights(base, self._read)
         if policy.kind == WEIGHTS_KIND_LORA:
-            adapter = self.adapter(policy)
+            adapter = self.mergeable(policy)
             return LazyWeights(base, lambda name: self.merged(adapter, name, self._read(name)))
         files = read_weights(policy)
         keys = self.keys_in(files, policy.uri)
@@ -98,6 +99,14 @@ class BaseWeights:
                 files[keys[name]].to(base[name].dtype) if name in keys else self._read(name)
             ),
         )
+
+    def mergeable(self, policy: PolicyVersion) -> Adapter:
+        if (adapter := self.adapter(policy)).factors.keys() - self._base.keys():
+            raise GroupmeshError(
+                f"{policy.uri} adapts an output layer that is tied to the embedding. Merge it with "
+                "`groupmesh export`, and name that folder in `model`"
+            )
+        return adapter
 
     def keys_in(self, files: TensorFiles, uri: str) -> dict[str, str]:
         """Maps parameters to their names in files of full weights, which have to fit the model."""
@@ -149,6 +158,13 @@ class BaseWeights:
 
     def _own(self, name: str) -> str:
         return name if name in self._base else name_in_text_model(name)
+
+
+def untie(model: Any) -> None:
+    """Makes the output layer a parameter of its own, which still shares the embedding's memory."""
+    head = model.get_output_embeddings()
+    head.weight = torch.nn.Parameter(head.weight.data)
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
 
 def install(model: Any, weights: Weights) -> None:

@@ -72,6 +72,11 @@ def connect(address: str, token: str | None = None, *, spread: bool = True) -> g
     return cast(grpc.aio.Channel, _open(grpc.aio, address, token, spread))
 
 
+def signed(channel: grpc.aio.Channel, token: str) -> grpc.aio.Channel:
+    """Returns a view of a channel that has no token, whose calls carry this one."""
+    return cast(grpc.aio.Channel, _Signed(channel, token))
+
+
 def connect_blocking(address: str, token: str | None = None) -> grpc.Channel:
     return cast(grpc.Channel, _open(grpc, address, token, spread=True))
 

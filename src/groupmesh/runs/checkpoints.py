@@ -74,6 +74,10 @@ def checkpoint_at(parent: Path, step: int) -> Checkpoint | None:
     return _first_undamaged((s, folder) for s, folder in _surviving(parent) if s == step)
 
 
+def checkpoint_in(folder: Path) -> Checkpoint | None:
+    return _first_undamaged([(int(folder.name.partition("-")[0]), folder)])
+
+
 def checkpoint_steps(parent: Path) -> list[int]:
     """Returns the steps of the surviving lineage's checkpoints, without looking for damage."""
     return sorted({step for step, _ in _surviving(parent)})

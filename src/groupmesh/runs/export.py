@@ -75,7 +75,7 @@ def _export_merged(kept: KeptStep, out_dir: Path, dtype_name: str | None) -> Non
 
     from groupmesh.models.loading import load_model, pick_device, pick_dtype, stored_parameter
     from groupmesh.models.saving import save_model
-    from groupmesh.models.weights import BaseWeights, LazyWeights
+    from groupmesh.models.weights import BaseWeights, LazyWeights, read_weights, untie
     from groupmesh.vision.encoder import tower_parameters
 
     config, policy, folder = kept.directory.read().config, kept.policy, _model_folder(kept)
@@ -87,6 +87,9 @@ def _export_merged(kept: KeptStep, out_dir: Path, dtype_name: str | None) -> Non
     ):
         cpu = torch.device("cpu")
         model = load_model(folder, dtype, cpu, multimodal=multimodal, spill=Path(spill))
+        is_adapter = policy.uri and policy.kind == WEIGHTS_KIND_LORA
+        if is_adapter and any(".lm_head." in name for name in read_weights(policy)):
+            untie(model)
         tower = tower_parameters(model) if multimodal else ()
         base = BaseWeights(model, tower, partial(stored_parameter, model))
         chat, merged = ChatFormat.of(folder, config), base.under(policy)
@@ -97,7 +100,6 @@ def _export_merged(kept: KeptStep, out_dir: Path, dtype_name: str | None) -> Non
         chat.tokenizer.save_pretrained(draft)
         for file in folder.glob("*processor_config.json"):
             shutil.copyfile(file, draft / file.name)
-        is_adapter = policy.uri and policy.kind == WEIGHTS_KIND_LORA
         if is_adapter and (share := base.share_kept_by_merging(policy)) < 0.9:
             log.warning(
                 "merging into %s keeps about %.0f%% of what the run learnt. --adapter and "

@@ -25,6 +25,7 @@ _OPERATIONAL: dict[str, Any] = {
         "min_nodes",
         "max_nodes",
         "shard",
+        "shared",
         "shard_size",
         "tensor_parallel",
         "expert_parallel",

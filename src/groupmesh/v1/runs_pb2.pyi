@@ -136,6 +136,7 @@ class CreateRunRequest(google.protobuf.message.Message):
     DIRECTORY_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     CONFIG_JSON_FIELD_NUMBER: builtins.int
+    STATES_ONLY_FIELD_NUMBER: builtins.int
     parent: builtins.str
     """teams/{team}"""
     run_id: builtins.str
@@ -146,6 +147,8 @@ class CreateRunRequest(google.protobuf.message.Message):
     """Sending the latest id again changes nothing."""
     config_json: builtins.str
     """The config, as a JSON object of up to 1 MiB. Its files are paths that UploadFile gave."""
+    states_only: builtins.bool
+    """With `directory`: it only holds saved states, so it has succeeded at once and gets no trainer."""
     def __init__(
         self,
         *,
@@ -154,8 +157,9 @@ class CreateRunRequest(google.protobuf.message.Message):
         directory: builtins.str = ...,
         request_id: builtins.str = ...,
         config_json: builtins.str = ...,
+        states_only: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "directory", b"directory", "parent", b"parent", "request_id", b"request_id", "run_id", b"run_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "directory", b"directory", "parent", b"parent", "request_id", b"request_id", "run_id", b"run_id", "states_only", b"states_only"]) -> None: ...
 
 global___CreateRunRequest = CreateRunRequest
 

@@ -122,6 +122,8 @@ class Usage(google.protobuf.message.Message):
     SAMPLED_TOKENS_FIELD_NUMBER: builtins.int
     STORED_BYTES_FIELD_NUMBER: builtins.int
     ACTIVE_RUNS_FIELD_NUMBER: builtins.int
+    TRAINER_TOKENS_FIELD_NUMBER: builtins.int
+    TRAINER_MILLISECONDS_FIELD_NUMBER: builtins.int
     requests: builtins.int
     """Generate calls."""
     context_tokens: builtins.int
@@ -132,6 +134,10 @@ class Usage(google.protobuf.message.Message):
     """In its storage now."""
     active_runs: builtins.int
     """Pending or running now."""
+    trainer_tokens: builtins.int
+    """Tokens that the shared trainer has read, once for each pass."""
+    trainer_milliseconds: builtins.int
+    """Of the shared trainer's time."""
     def __init__(
         self,
         *,
@@ -140,8 +146,10 @@ class Usage(google.protobuf.message.Message):
         sampled_tokens: builtins.int = ...,
         stored_bytes: builtins.int = ...,
         active_runs: builtins.int = ...,
+        trainer_tokens: builtins.int = ...,
+        trainer_milliseconds: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["active_runs", b"active_runs", "context_tokens", b"context_tokens", "requests", b"requests", "sampled_tokens", b"sampled_tokens", "stored_bytes", b"stored_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_runs", b"active_runs", "context_tokens", b"context_tokens", "requests", b"requests", "sampled_tokens", b"sampled_tokens", "stored_bytes", b"stored_bytes", "trainer_milliseconds", b"trainer_milliseconds", "trainer_tokens", b"trainer_tokens"]) -> None: ...
 
 global___Usage = Usage
 

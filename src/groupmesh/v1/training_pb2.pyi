@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import groupmesh.v1.adapters_pb2
 import groupmesh.v1.runs_pb2
 import groupmesh.v1.types_pb2
 import typing
@@ -213,20 +214,31 @@ class ClaimRunRequest(google.protobuf.message.Message):
     PARENT_FIELD_NUMBER: builtins.int
     WAIT_SECONDS_FIELD_NUMBER: builtins.int
     HOST_FIELD_NUMBER: builtins.int
+    SHARED_TRAINER_FIELD_NUMBER: builtins.int
+    SHARED_FIELD_NUMBER: builtins.int
     parent: builtins.str
     """teams/{team}"""
     wait_seconds: builtins.float
     """How long to wait, at most a minute."""
     host: builtins.str
     """Random for each host. A host whose reply was lost is given the same run again."""
+    shared: builtins.bool
+    """Takes only those instead."""
+    @property
+    def shared_trainer(self) -> groupmesh.v1.adapters_pb2.GetBaseModelResponse:
+        """What the host's shared trainer serves, if it has one. Runs that fit that are then left out."""
+
     def __init__(
         self,
         *,
         parent: builtins.str = ...,
         wait_seconds: builtins.float = ...,
         host: builtins.str = ...,
+        shared_trainer: groupmesh.v1.adapters_pb2.GetBaseModelResponse | None = ...,
+        shared: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "parent", b"parent", "wait_seconds", b"wait_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["shared_trainer", b"shared_trainer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "parent", b"parent", "shared", b"shared", "shared_trainer", b"shared_trainer", "wait_seconds", b"wait_seconds"]) -> None: ...
 
 global___ClaimRunRequest = ClaimRunRequest
 

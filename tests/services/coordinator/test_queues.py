@@ -11,6 +11,7 @@ from groupmesh import rpc
 from groupmesh.data.rows import read_rows
 from groupmesh.data.snapshot import write_snapshot
 from groupmesh.runs.directory import RunDescription, RunDirectory
+from groupmesh.server.statuses import to_error
 from groupmesh.v1 import runs_pb2, training_pb2, work_pb2
 from groupmesh.v1.runs_pb2_grpc import RunServiceStub
 from groupmesh.v1.training_pb2_grpc import TrainingServiceStub
@@ -21,7 +22,6 @@ from groupmesh_services.coordinator.runs import Runs
 from groupmesh_services.coordinator.state import State
 from groupmesh_services.coordinator.training import Training
 from groupmesh_services.coordinator.work import MAX_EXPIRIES, Work
-from groupmesh_services.server.statuses import to_error
 from groupmesh_services.worker.leases import LeaseWorker
 from tests.support.builders import make_config, trajectory, write_lines
 

@@ -8,10 +8,10 @@ from grpc import StatusCode
 from grpc.aio import AioRpcError
 
 from groupmesh import rpc
+from groupmesh.server.statuses import Refusal
 from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
 from groupmesh_services.engine.media import check_media
-from groupmesh_services.server.statuses import Refusal
 from tests.support.builders import make_config
 from tests.support.engines import ENGINES, engine_process
 from tests.support.vision import Gallery, make_vision_model

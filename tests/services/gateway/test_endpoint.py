@@ -18,6 +18,8 @@ from groupmesh.config import Config
 from groupmesh.episodes import claim_episodes
 from groupmesh.models.chat import ChatFormat
 from groupmesh.rpc.chat_server import ChatServerError
+from groupmesh.server.access import ADMIN
+from groupmesh.server.serving import start_server
 from groupmesh.v1.runs_pb2 import GetRunResponse
 from groupmesh.v1.runs_pb2_grpc import RunServiceServicer
 from groupmesh_services.gateway.latest_policy import LatestPolicy
@@ -25,9 +27,7 @@ from groupmesh_services.gateway.pool import Pool
 from groupmesh_services.gateway.router import Router
 from groupmesh_services.gateway.servicer import Gateway
 from groupmesh_services.reward.judge import ServerOracle
-from groupmesh_services.server.access import ADMIN
 from groupmesh_services.server.apis import CHAT_COMPLETIONS
-from groupmesh_services.server.serving import start_server
 from tests.support.agents import ScriptedModel
 from tests.support.builders import settings
 from tests.support.chat_servers import scripted_chat_server

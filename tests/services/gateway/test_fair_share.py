@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 from groupmesh import rpc
+from groupmesh.server.access import Caller, Guard
 from groupmesh.v1 import teams_pb2
 from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
@@ -15,7 +16,6 @@ from groupmesh_services.engine.builtin.engine import BuiltInEngine
 from groupmesh_services.gateway.pool import Pool
 from groupmesh_services.gateway.router import Router
 from groupmesh_services.gateway.servicer import Gateway
-from groupmesh_services.server.access import Caller, Guard
 from tests.support.builders import make_config
 from tests.support.engines import running
 

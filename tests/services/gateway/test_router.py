@@ -3,10 +3,10 @@ from collections import Counter
 
 import pytest
 
+from groupmesh.server.fair_queue import FairQueue
 from groupmesh.v1.engines_pb2 import EngineStatus
 from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh_services.gateway.breaker import Breaker
-from groupmesh_services.gateway.fair_queue import FairQueue
 from groupmesh_services.gateway.router import Router
 
 

@@ -7,14 +7,14 @@ from grpc import StatusCode
 from grpc.aio import AioRpcError
 
 from groupmesh import rpc
+from groupmesh.server.access import Guard
+from groupmesh.server.serving import start_server
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
 from groupmesh.v1.types_pb2 import FINISH_REASON_STOP
 from groupmesh_services.server import multiplex
-from groupmesh_services.server.access import Guard
 from groupmesh_services.server.multiplex import ManyServicer, ManyStub
 from groupmesh_services.server.outbox import Outbox
-from groupmesh_services.server.serving import start_server
 
 
 class Echo(ManyServicer):

@@ -12,13 +12,13 @@ from groupmesh import rpc
 from groupmesh.errors import UserError
 from groupmesh.local.ports import is_listening
 from groupmesh.rpc import credentials
+from groupmesh.server import serving
+from groupmesh.server.access import Guard
+from groupmesh.server.http_routes import application
+from groupmesh.server.serving import start_server
+from groupmesh.server.statuses import as_status
 from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer, GenerationServiceStub
-from groupmesh_services.server import serving
-from groupmesh_services.server.access import Guard
-from groupmesh_services.server.http_routes import application
-from groupmesh_services.server.serving import start_server
-from groupmesh_services.server.statuses import as_status
 from tests.support.commands import groupmesh
 from tests.support.engines import ScriptedEngine
 

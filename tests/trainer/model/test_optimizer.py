@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from groupmesh_trainer.model.optimizer import learning_rate
+from groupmesh_trainer.loop.update import learning_rate
 from tests.support.builders import make_config, random_groups
 from tests.support.gradients import (
     make_learner,

@@ -1,17 +1,14 @@
-"""Writes a checkpoint's files while training goes on, and says so plainly if the disk fails."""
+"""Writes a checkpoint's files while training goes on."""
 
-import errno
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from groupmesh.errors import GroupmeshError
 from groupmesh.formats import object_store
 from groupmesh.formats.storage import fsync, read_manifest, write_manifest
 from groupmesh.models.tensor_files import TensorFiles, write_tensors
@@ -20,35 +17,13 @@ from groupmesh.runs.curves import best_steps
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.records import read_record
 from groupmesh.v1.types_pb2 import PolicyVersion
+from groupmesh_trainer.checkpoint.disk import whole_or_absent
 from groupmesh_trainer.distributed import parts
 from groupmesh_trainer.model.optimizer import Optimizer
 from groupmesh_trainer.model.policy import Policy
 
 _OTHER_RANKS_SECONDS = 7200
 _Pieces = tuple[dict[str, Tensor], dict[str, list[int]]]
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-@contextmanager
-def disk_errors(root: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _NO_ROOM:
-            raise
-        raise GroupmeshError(
-            f"the disk of {root} is full. The last checkpoint is intact: make room, and resume"
-        ) from error
-
-
-@contextmanager
-def whole_or_absent(folder: Path) -> Iterator[None]:
-    """Removes the folder if writing fails, since half of it would only keep the disk full."""
-    try:
-        yield
-    except Exception:
-        object_store.remove(folder)
-        raise
 
 
 class Saver:
@@ -63,8 +38,17 @@ class Saver:
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
-    def start(self, folder: Path, version: PolicyVersion) -> None:
-        """Copies the state, and leaves the writing to a thread. Every rank has to call this."""
+    def start(
+        self,
+        folder: Path,
+        version: PolicyVersion,
+        note: dict[str, Any] | None = None,
+        with_optimizer: bool = True,
+    ) -> None:
+        """Copies the state, and leaves the writing to a thread. Every rank has to call this.
+
+        A checkpoint with a `note` is the caller's to delete, and prunes no other.
+        """
         self.wait()
         policy, ranks = self._policy, self._policy.ranks
         if ranks.rank and not policy.grid:
@@ -72,9 +56,11 @@ class Saver:
         count = ranks.count if policy.grid else 1
         if policy.grid:
             ranks.barrier()  # FSDP's own groups would not wait long for a rank that still writes.
-        weights, state = policy.gather(exact=True), dict[str, Any](parts=count)
+        weights, state = policy.gather(exact=True), {"parts": count} | (note or {})
         pieces: dict[str, _Pieces] = {}
-        for (model, optimizer), prefix in zip(self._models, ("", "critic-"), strict=False):
+        for (model, optimizer), prefix in zip(
+            self._models, ("", "critic-") * with_optimizer, strict=False
+        ):
             moments, own = optimizer.named_state()
             pieces[f"{prefix}optimizer-{ranks.rank}"] = _copy_pieces(moments, model)
             state |= {"critic": own} if prefix else own
@@ -92,6 +78,8 @@ class Saver:
                     return
                 digests |= _digests_of_others(folder, count)
                 self._commit(folder, version, state, digests)
+            if note:
+                return
             # A later step may be better, but until it is committed the best so far has to stay.
             evaluated = read_record(RunDirectory(folder.parent.parent).evaluations)
             best = best_steps(line for line in evaluated if line["step"] <= version.step)
@@ -99,7 +87,7 @@ class Saver:
 
         self._writing = self._thread.submit(write)
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def restore(self, checkpoint: Checkpoint, with_optimizer: bool = True) -> None:
         """Reads this rank's parts, whatever the layout of the ranks that wrote the checkpoint."""
 
         def files(pattern: str) -> list[Path]:
@@ -109,6 +97,8 @@ class Saver:
             return [checkpoint.fetch(name) for name in names]
 
         self._policy.restore(files(r"weights/.*\.safetensors"))
+        if not with_optimizer:
+            return
         self._models[0][1].restore(TensorFiles(files(r"optimizer-.*")), checkpoint.state)
         # A run that has only now turned to PPO begins with a new critic.
         for critic, optimizer in self._models[1:] if "critic" in checkpoint.state else ():

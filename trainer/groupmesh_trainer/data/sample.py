@@ -27,6 +27,8 @@ class Branch:
     #: These index the `tokens` that have a loss. The rest, such as tool output, are only context.
     targets: tuple[int, ...]
     constraints: tuple[Constraint, ...] = ()
+    #: If there are any, these ids are predicted at the targets in place of the tokens there.
+    labels: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,52 +7,30 @@ import signal
 import sys
 import tempfile
 from collections import defaultdict, deque
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-import grpc
 import psutil
 
-from groupmesh import rpc
-from groupmesh.config import Config
 from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.memory.advice import KILLED, trainer_advice
 from groupmesh.process import heartbeat
 from groupmesh.process.tether import python_module, tethered, tethered_by_launcher
-from groupmesh.v1.training_pb2 import ClaimRunResponse, FinishRunRequest, KeepRunRequest
-from groupmesh.v1.training_pb2_grpc import TrainingServiceStub
 from groupmesh_trainer.elastic.engines import OwnEngines
+from groupmesh_trainer.elastic.place import Place
 
 log = logging.getLogger(__name__)
 # torchrun ends a failure with about 25 lines of its own, and the cause comes before them.
 _LOG_LINES = 50
 
 
-@dataclass(frozen=True)
-class Site:
-    """A site holds what a host knows of the mesh."""
-
-    host: str
-    coordinator: str
-    # Passed to each rank.
-    services: Sequence[str]
-    local_address: str
-    scratch: str | None
-
-
 class Node:
-    def __init__(self, stub: TrainingServiceStub, site: Site, claim: ClaimRunResponse) -> None:
-        self._stub, self._site, self._launch, run = stub, site, claim.launch, claim.run
-        self._run, self._needs_engines = run, claim.own_engines
+    def __init__(self, place: Place) -> None:
+        self._place, self._site, self._config = place, place.site, place.config
         self._engines: OwnEngines | None = None
-        self._config = Config.model_validate_json(run.config_json)
         self._tail: deque[bytes] = deque(maxlen=_LOG_LINES)
         self._silences: defaultdict[int, heartbeat.Silence] = defaultdict(heartbeat.Silence)
         self._first_ranks: set[int] = set()
-        self._best_step = run.step
-        self._starts = 0
 
     async def take_part(self) -> None:
         """Runs torchrun until this host loses its place. If cancelled, it lets the ranks save."""
@@ -63,18 +41,16 @@ class Node:
                 await self._start_engines(Path(scratch))
                 while await self._launch_once(Path(scratch)):
                     log.warning("torchrun has ended, and starts again")
-                    self._starts += 1
+                    self._place.starts += 1
                     await asyncio.sleep(0.5)
             except GroupmeshError as error:  # Its engines cannot start, or die again and again.
-                ending = FinishRunRequest(run=self._run.name, error=str(error))
-                ending.user_error = isinstance(error, UserError)
-                await rpc.call(self._stub.FinishRun, ending)
+                await self._place.give_up(str(error), isinstance(error, UserError))
             finally:
                 if self._engines:
                     self._engines.supervisor.stop_all()
 
     async def _start_engines(self, scratch: Path) -> None:
-        if self._needs_engines:
+        if self._place.needs_engines:
             self._engines = OwnEngines(self._config, self._site.local_address, scratch)
             while self._engines.hold_up_ranks() and await self._has_place():
                 await asyncio.sleep(0.5)
@@ -99,7 +75,7 @@ class Node:
         watching = asyncio.create_task(self._watch(process.pid, own_beats, scratch))
         try:
             while await self._has_place():
-                if self._starts > self._config.recovery.restarts + 1:
+                if self._place.is_spent:
                     await self._give_up()
                 elif process.returncode is not None:
                     return True
@@ -118,29 +94,17 @@ class Node:
             await process.wait()
 
     async def _has_place(self) -> bool:
-        request = KeepRunRequest(run=self._run.name, host=self._site.host, launch=self._launch)
-        if engines := self._engines:
-            engines.supervisor.check()
-            request.MergeFrom(
-                KeepRunRequest(engine_ports=engines.ports, engine_token=engines.token)
-            )
-        try:
-            step = (await rpc.call(self._stub.KeepRun, request)).step
-        except grpc.aio.AioRpcError as error:
-            if error.code() not in (grpc.StatusCode.ABORTED, grpc.StatusCode.NOT_FOUND):
-                raise
-            log.info("leaving %s: %s", self._run.name, error.details())
-            return False
-        if step > self._best_step:
-            self._best_step, self._starts = step, 1
-        return True
+        if not (engines := self._engines):
+            return await self._place.keep()
+        engines.supervisor.check()
+        return await self._place.keep(engine_ports=engines.ports, engine_token=engines.token)
 
     async def _give_up(self) -> None:
         ending = b"\n".join(self._tail).decode(errors="replace")
         error = f"the trainer died again and again, with no new step. The end of its log:\n{ending}"
         if "SIGKILL" in ending:
             error += f"\n{KILLED} {trainer_advice(self._config)}"
-        await rpc.call(self._stub.FinishRun, FinishRunRequest(run=self._run.name, error=error))
+        await self._place.give_up(error)
 
     async def _watch(self, torchrun: int, own_beats: Path, scratch: Path) -> None:
         """Kills frozen processes. A rank beats in a file named after its local rank and its pid."""
@@ -152,7 +116,7 @@ class Node:
                 _, rank, pid = path.name.split("-")
                 if rank == "0" and int(pid) not in self._first_ranks:
                     self._first_ranks.add(int(pid))
-                    self._starts += 1
+                    self._place.starts += 1
                 if _is_child(int(pid), torchrun):
                     watched[int(pid)] = f"local rank {rank}", path
                 else:
@@ -172,15 +136,17 @@ class Node:
             tail.extend(((tail.pop() if tail else b"") + chunk)[-(2**16) :].split(b"\n"))
 
     def _command(self, scratch: Path) -> list[str]:
-        site, run, settings = self._site, self._run, self._config.trainer
+        site, run, settings = self._site, self._place.run, self._config.trainer
         rank = python_module(
             "groupmesh_trainer.rank",
             f"--coordinator={site.coordinator}",
-            *site.services,
+            f"--gateway={site.gateway}",
+            f"--agent-loop={site.agent_loop}",
+            f"--reward={site.reward}",
             f"--run={run.name}",
             f"--directory={run.directory}",
             f"--heartbeats={scratch}",
-            *["--own-engines"] * self._needs_engines,
+            *["--own-engines"] * self._place.needs_engines,
         )
         missed_beats = max(3, round(self._config.recovery.deadline / 20))
         return python_module(
@@ -190,7 +156,7 @@ class Node:
             "--rdzv-backend=groupmesh",
             f"--rdzv-endpoint={site.coordinator}",
             f"--rdzv-conf=run={run.name},missed_beats={missed_beats}",
-            f"--rdzv-id={self._launch}",
+            f"--rdzv-id={self._place.launch}",
             f"--max-restarts={2**30}",  # We count them, since only those in a row matter.
             f"--log-dir={scratch}",
             f"--local-addr={site.local_address}",

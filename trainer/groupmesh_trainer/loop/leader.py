@@ -1,10 +1,11 @@
 """Rank 0 leads a run: it talks to the mesh, drives the learner and writes the records."""
 
-import asyncio
 import logging
 import math
 import time
 from collections.abc import Sequence
+from concurrent import futures
+from contextlib import closing
 from pathlib import Path
 
 from groupmesh.data.snapshot import IndexedSnapshot
@@ -25,16 +26,25 @@ from groupmesh.runs.records import RecordFile, read_record
 from groupmesh.v1.types_pb2 import Group, PolicyVersion
 from groupmesh_trainer.loop.accounting import FailureWatch, SourceMetrics, ledger_line
 from groupmesh_trainer.loop.curriculum import Curriculum
-from groupmesh_trainer.loop.learner import Learner
 from groupmesh_trainer.loop.link import Link
+from groupmesh_trainer.loop.steps import Steps
 from groupmesh_trainer.loop.trackers import Trackers
 
 log = logging.getLogger(__name__)
 
 
+def lead(learner: Steps, link: Link, directory: RunDirectory, agent_loop: str, reward: str) -> bool:
+    """Trains, and returns True if the run is complete or False if it was stopped."""
+    run = directory.read()
+    places = directory.eval_rows, agent_loop, reward, directory.eval_episodes
+    evaluator = Evaluator(learner.config, *places, run.code, link.run)
+    with closing(Leader(learner, link, directory, evaluator)) as leader:
+        return leader.run()
+
+
 class Leader:
     def __init__(
-        self, learner: Learner, link: Link, directory: RunDirectory, evaluator: Evaluator
+        self, learner: Steps, link: Link, directory: RunDirectory, evaluator: Evaluator
     ) -> None:
         self._learner, self._link = learner, link
         self._directory, self._evaluator, self._config = directory, evaluator, evaluator.config
@@ -74,7 +84,6 @@ class Leader:
         self._hand_over()
 
     def run(self) -> bool:
-        """Trains, and returns True if the run is complete or False if it was stopped."""
         self._evaluate()
         ended = time.monotonic()
         while not self._is_over() and (groups := self._next_batch()):
@@ -85,10 +94,14 @@ class Leader:
         self._checkpoint()
         self._learner.saver.wait()
         self._uploads.now()
-        self._trackers.close()
         if not self._stopping:
             self._sync()
         return not self._stopping
+
+    def close(self) -> None:
+        self._trackers.close()
+        for record in (self._metrics, self._ledger, self._evaluations):
+            record.close()
 
     def _is_over(self) -> bool:
         if self._learner.step >= self._config.trainer.steps:
@@ -123,7 +136,7 @@ class Leader:
         ended = time.monotonic()
         self._latest_metrics = {
             **self._by_source.with_sources(update, groups, step),
-            "ranks": self._learner.ranks.count,
+            "ranks": self._learner.rank_count,
             "wait_seconds": arrived - previous_end,
             "update_seconds": updated - arrived,
             "publish_seconds": ended - updated,
@@ -208,10 +221,10 @@ class Leader:
         due = due or bool(settings.every and is_new_curve(self._results, self._evaluator.curve))
         if not due or is_evaluated(self._results, step, self._evaluator.curve):
             return 0.0
-        started, loop = time.monotonic(), self._link.loop
+        started = time.monotonic()
         self._hand_over()
-        job = loop.create_task(self._evaluator.evaluate(self._policy))
-        while not loop.run_until_complete(asyncio.wait([job], timeout=1))[0]:
+        job = self._link.start(self._evaluator.evaluate(self._policy))
+        while not (job.cancelled() or futures.wait([job], timeout=1).done):
             if self._should_stop():
                 job.cancel()
         if not job.cancelled():

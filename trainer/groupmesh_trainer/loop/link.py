@@ -2,17 +2,21 @@
 
 import asyncio
 import secrets
+import threading
 from collections.abc import Coroutine, Mapping
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import grpc
 
 from groupmesh import rpc
+from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.v1 import training_pb2 as pb
 from groupmesh.v1.engines_pb2 import SetAsleepRequest
 from groupmesh.v1.engines_pb2_grpc import GatewayServiceStub
 from groupmesh.v1.training_pb2_grpc import TrainingServiceStub
 from groupmesh.v1.types_pb2 import Group, PolicyVersion
+from groupmesh_trainer.loop.accounting import TooManyFailures
 
 T = TypeVar("T")
 
@@ -21,15 +25,29 @@ class Fenced(Exception):
     """Another trainer has attached, the run has ended, or Redis has lost it."""
 
 
+async def _connected(address: str) -> grpc.aio.Channel:
+    return rpc.connect(address)
+
+
 class Link:
-    def __init__(self, coordinator: str, run: str, gateway: str, own_engines: bool = False) -> None:
+    def __init__(
+        self,
+        coordinator: str,
+        run: str,
+        gateway: str,
+        own_engines: bool = False,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
+        """The calls run on `loop`, which is another thread's. Without one, a thread is started."""
         self.run = run
         self.attempt = secrets.token_hex(4)
         self._token = secrets.token_hex(16)
         self._attached = False
-        self.loop = asyncio.new_event_loop()
-        asyncio.set_event_loop(self.loop)
-        self._stub = TrainingServiceStub(rpc.connect(coordinator))
+        self._loop = loop or asyncio.new_event_loop()
+        if not loop:
+            threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._channel = self.start(_connected(coordinator)).result()
+        self._stub = TrainingServiceStub(self._channel)
         self._gateway, self._own_engines = gateway, own_engines
 
     def attach(self) -> int:
@@ -73,9 +91,18 @@ class Link:
         )
         self._wait(rpc.call(self._stub.FinishRun, request))
 
+    def fail(self, error: GroupmeshError) -> None:
+        self.finish(str(error), isinstance(error, UserError), isinstance(error, TooManyFailures))
+
+    def close(self) -> None:
+        self.start(self._channel.close()).result()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
     def _wait(self, call: Coroutine[Any, Any, T]) -> T:
         try:
-            return self.loop.run_until_complete(call)
+            return self.start(call).result()
         except grpc.aio.AioRpcError as error:
             if error.code() in (grpc.StatusCode.ABORTED, grpc.StatusCode.NOT_FOUND):
                 raise Fenced(error.details()) from None

@@ -6,14 +6,14 @@ from groupmesh.formats.policies import PROBE_TOLERANCE
 from groupmesh.v1.types_pb2 import Probe
 from groupmesh.vision.patches import Token
 from groupmesh_trainer.data.sample import Branch, Sample
-from groupmesh_trainer.trainer import Trainer
+from groupmesh_trainer.loop.verbs import Verbs
 
 _POSITIONS = 8
 _TOKENS = 96
 _QUANTIZED_TOLERANCE = 1.0
 
 
-def make_probe(trainer: Trainer, samples: Sequence[Sample]) -> Probe:
+def make_probe(trainer: Verbs, samples: Sequence[Sample]) -> Probe:
     """Probes the sample that moved the weights most, where the model is least sure."""
     branch = Branch((1,), tuple(range(2, 2 + _POSITIONS)), ())
     if samples:
@@ -24,7 +24,7 @@ def make_probe(trainer: Trainer, samples: Sequence[Sample]) -> Probe:
     (likeliest,) = trainer.forward([sample], greedy=True)
     positions = sorted(range(len(tokens)), key=likeliest.__getitem__)[:_POSITIONS]
     # A server that somebody else started may round more coarsely than we do.
-    config, own = trainer.config, str(trainer.policy.dtype).removeprefix("torch.")
+    config, own = trainer.config, trainer.dtype
     rounding = PROBE_TOLERANCE[config.dtype if config.engine.urls else own]
     return Probe(
         token_ids=prompt + tokens,

@@ -6,18 +6,28 @@ from statistics import fmean
 
 from groupmesh.config import Config
 from groupmesh.config.algorithm import Algorithm, Critic, RolloutWeights
+from groupmesh.config.schema import TrainerSettings
 from groupmesh_trainer.algorithms import Totals
 from groupmesh_trainer.algorithms.losses import LOSSES
 from groupmesh_trainer.data.advantages import with_advantages
 from groupmesh_trainer.data.batching import mini_batches
 from groupmesh_trainer.data.sample import Column, Sample
-from groupmesh_trainer.model.optimizer import learning_rate
+from groupmesh_trainer.loop.verbs import Verbs
 from groupmesh_trainer.objective import Metrics
-from groupmesh_trainer.trainer import Trainer
+
+
+def learning_rate(settings: TrainerSettings, step: int) -> float:
+    """Returns the scheduled rate of a step, from 1, so a checkpoint needs no scheduler state."""
+    peak, warmup = settings.learning_rate or 0.0, settings.warmup_steps
+    if step <= warmup:
+        return peak * step / warmup
+    done = (step - 1 - warmup) / (settings.steps - warmup)
+    shapes = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return peak * shapes[settings.schedule]
 
 
 def estimate(
-    trainer: Trainer, groups: Sequence[list[Sample]]
+    trainer: Verbs, groups: Sequence[list[Sample]]
 ) -> tuple[list[list[Sample]], dict[str, float]]:
     """Returns the samples with their advantages, and the metrics of those."""
     algorithm, samples = trainer.config.algorithm, [s for group in groups for s in group]
@@ -31,9 +41,9 @@ def estimate(
     return with_advantages([[ready[s] for s in group] for group in groups], trainer.config)
 
 
-def update(trainer: Trainer, groups: Sequence[list[Sample]], step: int) -> dict[str, float]:
+def update(trainer: Verbs, groups: Sequence[list[Sample]], step: int) -> dict[str, float]:
     """Takes an optimizer step for each mini-batch of each epoch, and returns the metrics."""
-    algorithm, rate = _with_defaults(trainer.config), learning_rate(trainer.config.trainer, step)
+    algorithm, rate = with_defaults(trainer.config), learning_rate(trainer.config.trainer, step)
     batches, of_critic = mini_batches(groups, step, trainer.config), {}
     if critic := algorithm.critic:
         of_critic = _update_critic(trainer, batches, algorithm, critic)
@@ -74,7 +84,7 @@ def update(trainer: Trainer, groups: Sequence[list[Sample]], step: int) -> dict[
 
 
 def _update_critic(
-    trainer: Trainer, batches: list[list[Sample]], algorithm: Algorithm, critic: Critic
+    trainer: Verbs, batches: list[list[Sample]], algorithm: Algorithm, critic: Critic
 ) -> dict[str, float]:
     usual = 1e-4 if trainer.config.trainer.lora else 1e-5
     rate = usual if critic.learning_rate is None else critic.learning_rate
@@ -96,7 +106,7 @@ def _with_columns(samples: list[Sample], columns: dict[str, list[Column]]) -> di
     }
 
 
-def _with_defaults(config: Config) -> Algorithm:
+def with_defaults(config: Config) -> Algorithm:
     """Fills in what depends on the rollout. Off-policy samples without an importance sampling
     correction take their ratio against the sampler's logprobs. A quantized base is never the
     sampler's, so it gets a correction."""

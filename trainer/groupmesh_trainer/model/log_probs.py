@@ -54,7 +54,8 @@ class LogProbModel:
         for each target, the logprobs are [targets, 1 + k]."""
         model, device = self.model, self._device
         encoded = self.vision.encode(branches) if self.vision else {}
-        targets = torch.tensor([b.tokens[i] for b in branches for i in b.targets], device=device)
+        ids = [n for b in branches for n in b.labels or map(b.tokens.__getitem__, b.targets)]
+        targets = torch.tensor(ids, device=device)
         if others:
             targets = torch.cat([targets[:, None], torch.tensor(others, device=device)], 1)
         vocabulary = 1 if distribution.is_value else model.get_input_embeddings().num_embeddings

@@ -1,5 +1,6 @@
 """Adds a LoRA adapter to a model with PEFT, and turns it off to get the reference model."""
 
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -34,7 +35,7 @@ def _is_open_to_change(module: Any) -> bool:
     return type(module) in (torch.nn.Linear, Conv1D) and module.weight.requires_grad
 
 
-def _adaptable_layers(
+def adaptable_layers(
     model: Any, encoder: Collection[str], scope: Scope
 ) -> dict[str, torch.nn.Module]:
     """Returns the linear layers that are not frozen, and that the model really calls.
@@ -47,7 +48,7 @@ def _adaptable_layers(
     layers = {
         name: module
         for name, module in model.named_modules()
-        if _is_open_to_change(module) and module not in (model.get_output_embeddings(), *refused)
+        if _is_open_to_change(module) and module not in refused
     }
     if is_plain_decoder(model.config):
         return layers
@@ -67,7 +68,8 @@ def add_adapter(model: Any, lora: Lora, encoder: Collection[str], fuse: bool, sc
 
     from groupmesh_trainer.model.fused.linear import FusedLoraLinear
 
-    linear = _adaptable_layers(model, encoder, scope)
+    linear, head = adaptable_layers(model, encoder, scope), model.get_output_embeddings()
+    usual = {name.rpartition(".")[2] for name, layer in linear.items() if layer is not head}
     kinds = {name.rpartition(".")[2] for name in linear}
     for target in lora.targets or ():
         if target not in kinds:
@@ -84,13 +86,15 @@ def add_adapter(model: Any, lora: Lora, encoder: Collection[str], fuse: bool, sc
     settings = LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
-        target_modules=[n for n in linear if n.rpartition(".")[2] in (lora.targets or kinds)],
+        target_modules=[n for n in linear if n.rpartition(".")[2] in (lora.targets or usual)],
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
     )
     if fuse:
         settings._register_custom_module({torch.nn.Linear: FusedLoraLinear})  # PEFT documents it.
     try:
-        adapted = get_peft_model(model, settings)
+        with warnings.catch_warnings():  # An output layer's adapter is not the embedding's.
+            warnings.filterwarnings("ignore", ".*tie_word_embeddings")
+            adapted = get_peft_model(model, settings)
     except ValueError as error:
         raise UserError(
             f"trainer.lora: {error} Name other layers in trainer.lora.targets, or set lora to null"

@@ -9,23 +9,17 @@ from torch import Tensor
 
 from groupmesh.config.schema import TrainerSettings
 from groupmesh.models.tensor_files import TensorFiles
+from groupmesh.v1.adapters_pb2 import AdamSettings
 from groupmesh_trainer.distributed import parts
 from groupmesh_trainer.model.policy import Policy
 
 
-def learning_rate(settings: TrainerSettings, step: int) -> float:
-    """Returns the scheduled rate of a step, from 1, so a checkpoint needs no scheduler state."""
-    peak, warmup = settings.learning_rate or 0.0, settings.warmup_steps
-    if step <= warmup:
-        return peak * step / warmup
-    done = (step - 1 - warmup) / (settings.steps - warmup)
-    shapes = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return peak * shapes[settings.schedule]
-
-
 class Optimizer:
     def __init__(self, policy: Policy, settings: TrainerSettings) -> None:
-        self._settings, self._ranks = settings, policy.ranks
+        self._usual = AdamSettings(
+            beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=settings.weight_decay
+        )
+        self._usual.max_grad_norm, self._ranks = settings.max_grad_norm or 0, policy.ranks
         self._parameters, self._grid = policy.parameters, policy.grid
         #: This is true while the gradients hold a sum that no step has used yet.
         self.is_accumulating = False
@@ -43,11 +37,7 @@ class Optimizer:
         alike = defaultdict(list)
         for p in tensors:
             alike[p.ndim > 1, getattr(p, "device_mesh", None)].append(p)
-        groups: list[dict[str, Any]] = [
-            {"params": own, "weight_decay": settings.weight_decay * is_matrix}
-            for (is_matrix, _), own in alike.items()
-        ]
-        self._adamw = torch.optim.AdamW(groups, fused=True)
+        self._adamw = torch.optim.AdamW([{"params": own} for own in alike.values()], fused=True)
         self._scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.half)
         self._scaler.scale(self.gradient.sum())  # Sets it up, for a rank that has no work.
 
@@ -60,8 +50,9 @@ class Optimizer:
         self._scaler.scale(loss).backward()
 
     @torch.no_grad()
-    def apply(self, rate: float) -> float:
+    def apply(self, rate: float, adam: AdamSettings | None = None) -> float:
         """Takes one step, unless the gradient's norm is not finite. Returns that norm unclipped."""
+        adam = adam or self._usual
         self.is_accumulating = False
         if not self._grid:
             self._ranks.all_reduce(self.gradient)
@@ -69,11 +60,14 @@ class Optimizer:
             self._grid.add_up(self.gradient)
         self._scaler.unscale_(self._adamw)
         if math.isfinite(norm := self._norm()):
-            if (limit := self._settings.max_grad_norm) and norm > limit:
+            if (limit := adam.max_grad_norm) and norm > limit:
                 for part in (self.gradient, *(p.grad for p in self._of_fsdp if p.grad is not None)):
                     parts.local_part(part).mul_(limit / (norm + 1e-6))
             for group in self._adamw.param_groups:
-                group["lr"] = rate
+                decay = adam.weight_decay * (group["params"][0].ndim > 1)
+                group.update(
+                    lr=rate, betas=(adam.beta1, adam.beta2), eps=adam.eps, weight_decay=decay
+                )
             self._scaler.step(self._adamw)
         self._scaler.update()
         return norm
@@ -99,7 +93,7 @@ class Optimizer:
             value = self.gradient.new_zeros(()) if key == "step" else torch.zeros_like(parameter)
             parts.read_part(value, files, label)
             self._adamw.state[parameter][key] = value
-        if state["scaler"]:
+        if state.get("scaler"):
             self._scaler.load_state_dict(state["scaler"])
 
     def _norm(self) -> float:

@@ -1,5 +1,6 @@
 """The policy is the model being trained, with its reference model and its files of weights."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -13,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from groupmesh.config import Config
 from groupmesh.errors import UserError
+from groupmesh.formats.object_store import MANIFEST, push
 from groupmesh.formats.policies import seal_policy, weights_file
 from groupmesh.models.architecture import is_plain_decoder, is_tuned
 from groupmesh.models.experts import compute_one_by_one
@@ -21,6 +23,7 @@ from groupmesh.models.grammars import Grammars
 from groupmesh.models.loading import load_model, pick_dtype
 from groupmesh.models.names import name_in_files
 from groupmesh.models.tensor_files import TensorFiles, write_tensors
+from groupmesh.runs.adapters import SETTINGS
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_FULL, WEIGHTS_KIND_LORA, PolicyVersion
 from groupmesh.vision.catalogue import family_of
@@ -48,8 +51,16 @@ class Policy:
     """
 
     def __init__(
-        self, config: Config, ranks: Ranks, grid: Grid | None = None, *, critic: bool = False
+        self,
+        config: Config,
+        ranks: Ranks,
+        grid: Grid | None = None,
+        *,
+        critic: bool = False,
+        base: Any = None,
     ) -> None:
+        """With a loaded `base`, the policy has modules of its own around that model's weights."""
+        self._base = base
         self.device, self.ranks, self.grid = ranks.device, ranks, grid
         self.dtype = pick_dtype(config.dtype, self.device)
         self._revision, self.offload = config.model_revision, Offload()
@@ -163,6 +174,15 @@ class Policy:
         described.MergeFrom(version)
         return seal_policy(folder, described, digests)
 
+    def publish(
+        self, folder: Path, version: PolicyVersion, digests: dict[str, str]
+    ) -> PolicyVersion:
+        """Seals the folder, and stores what the writers of its weights have not."""
+        sealed = self.seal(folder, version, digests)
+        for file in filter(Path.exists, (folder / SETTINGS, folder / MANIFEST)):
+            push(file)
+        return sealed
+
     def restore(self, paths: Sequence[Path]) -> None:
         files = TensorFiles(paths)
         for name, parameter in self.parameters.items():
@@ -170,7 +190,8 @@ class Policy:
             parts.read_part(parameter, files, key)
 
     def frozen_parameters(self) -> list[Tensor]:
-        models = (self._scope, self._reference_scope)
+        """Returns those that are this policy's alone."""
+        models = (self._scope, self._reference_scope) if self._base is None else ()
         return [p for model in models for p in model.parameters() if not p.requires_grad]
 
     def _trained(self) -> dict[str, Tensor]:
@@ -193,6 +214,8 @@ class Policy:
             distribute = partial(
                 self.grid.distribute, scope=scope, dtype=self.dtype, multimodal=multimodal
             )
+        if self._base is not None:
+            return Scope(sharing_weights(self._base))
         options: dict[str, Any] = {"multimodal": multimodal, "nf4": self._quantized}
         scope.model = load_model(self._folder, dtype, self.device, distribute=distribute, **options)
         return scope
@@ -201,7 +224,8 @@ class Policy:
         vision = VisionInputs(model, self._family, self._media) if self._family else None
         if self.packed:
             take_packs(model.get_decoder())
-        has_frozen_head = self.packed and self._adapted is not None and not self.grid
+        is_plain = type(model.get_output_embeddings()) is torch.nn.Linear
+        has_frozen_head = self.packed and self._adapted is not None and is_plain and not self.grid
         return LogProbModel(
             model,
             self.device,
@@ -212,6 +236,13 @@ class Policy:
             self._grammars,
             has_frozen_head,
         )
+
+
+def sharing_weights(model: Any) -> Any:
+    """Copies a model's modules, and none of its tensors' memory."""
+    memo: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
+    memo |= {id(p): torch.nn.Parameter(p.data) for p in model.parameters()}
+    return copy.deepcopy(model, memo)
 
 
 def _add_value_head(model: Any) -> None:

@@ -59,7 +59,7 @@ def load_whole(model: Any, start: Path, tower: Collection[str], trains_tower: bo
     with _naming_the_key():
         base, policy = BaseWeights(model, tower), read_policy(start)
         if policy.kind == WEIGHTS_KIND_LORA:
-            adapter = base.adapter(policy)
+            adapter = base.mergeable(policy)
             for name in (changed := set(adapter.factors)):
                 part, place = local_part(parameters[name]), place_of(parameters[name])
                 part.copy_(base.merged(adapter, name, part, place))

@@ -13,6 +13,7 @@ from groupmesh import rpc
 from groupmesh.agents import Episode
 from groupmesh.errors import UserError
 from groupmesh.media.intake import Intake
+from groupmesh.server.statuses import Context, Refusal, as_status, require
 from groupmesh.v1 import episodes_pb2 as pb
 from groupmesh.v1.episodes_pb2_grpc import (
     ChatServiceServicer,
@@ -20,7 +21,6 @@ from groupmesh.v1.episodes_pb2_grpc import (
     EpisodeServiceServicer,
 )
 from groupmesh_services.agent_loop.external.session import Session
-from groupmesh_services.server.statuses import Context, Refusal, as_status, require
 
 _REMEMBERED_KEYS = 65536
 

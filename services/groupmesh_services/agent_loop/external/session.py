@@ -10,12 +10,12 @@ import grpc
 
 from groupmesh.agents import Episode, OutOfBudget, OverlongPrompt, Reply
 from groupmesh.media.intake import Intake
+from groupmesh.server.statuses import require
 from groupmesh.v1.episodes_pb2 import ChatRequest
 from groupmesh_services.server import apis
 from groupmesh_services.server.apis.answer import Answer, OnDelta, chat_options
 from groupmesh_services.server.apis.exchange import Call, Exchange, Memory, Setting
 from groupmesh_services.server.apis.reading import bad, out_of_room, read_body
-from groupmesh_services.server.statuses import require
 
 # How long a stream that has lost its reader may take to reach its next token.
 _LAST_TOKEN_SECONDS = 5

@@ -16,7 +16,7 @@ from groupmesh.models.architecture import attention_heads, recurrent_layers
 from groupmesh.models.cuda import passes_check, to_device
 from groupmesh.models.linear_attention import Recurrence
 from groupmesh.models.matmul import packed_matmul
-from groupmesh.models.weights import Adapter, Weights
+from groupmesh.models.weights import OUTPUT_LAYER, Adapter, Weights
 from groupmesh.process.entry import warn_user
 from groupmesh_services.engine.builtin.kernels import Kernels
 from groupmesh_services.engine.builtin.kv_cache import KVCache
@@ -119,8 +119,8 @@ class Decoder(ABC):
     def load(self, weights: Weights) -> None:
         """Copies the weights to the device."""
         self.embedding = weights[self.embedding_name].to(self.device)
-        head = "lm_head" if "lm_head.weight" in weights else f"{self._name}.embed_tokens"
-        self._head = Linear(weights, self.device, head)
+        head = weights if OUTPUT_LAYER in weights else {OUTPUT_LAYER: self.embedding}
+        self._head = Linear(head, self.device, "lm_head")
 
     def unload(self) -> None:
         self.linears, self.routing = [], None
@@ -134,14 +134,14 @@ class Decoder(ABC):
     def hidden(self, x: Tensor, positions: Tensor, batch: Batch) -> Tensor:
         """Runs the layers on embeddings, which it may overwrite, at positions [axes, tokens]."""
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden)
+    def logits(self, hidden: Tensor, adapted: Adapted = ()) -> Tensor:
+        return self._head(hidden, adapted)
 
     def fuse(self, adapter: Adapter) -> FusedAdapter:
         left = dict(adapter.to(self.device, torch.float32).factors)
         layout = frozenset((name, down.shape) for name, (_, down) in left.items())
         fused = {}
-        for linear in self.linears:
+        for linear in (*self.linears, self._head):
             pairs = [left.pop(f"{name}.weight", None) for name, _ in linear.layers]
             if downs := [down for _, down in filter(None, pairs)]:
                 down = torch.cat(downs).mul_(adapter.scale)
@@ -180,4 +180,5 @@ class Decoder(ABC):
         return self.next_logits(tokens, positions, batch)
 
     def next_logits(self, tokens: Tensor, positions: Tensor, batch: Batch) -> Tensor:
-        return self.logits(self.hidden(self.embed(tokens), positions.expand(self.axes, -1), batch))
+        hidden = self.hidden(self.embed(tokens), positions.expand(self.axes, -1), batch)
+        return self.logits(hidden, batch.adapted)

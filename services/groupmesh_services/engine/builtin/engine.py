@@ -19,13 +19,13 @@ from groupmesh.models.cuda import out_of_memory_errors, use_device
 from groupmesh.models.grammars import GrammarError, Grammars
 from groupmesh.models.loading import load_model, one_thread, pick_device, pick_dtype
 from groupmesh.protocol.sampling import FEATURES
+from groupmesh.server.statuses import Refusal
 from groupmesh.v1.engines_pb2 import EngineStatus
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.types_pb2 import PolicyVersion
 from groupmesh.vision.catalogue import family_of
 from groupmesh_services.engine.builtin.job import Job
 from groupmesh_services.engine.builtin.scheduler import Scheduler
-from groupmesh_services.server.statuses import Refusal
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ import numpy as np
 from llguidance import LLMatcher
 
 from groupmesh.models.grammars import GrammarError
+from groupmesh.server.statuses import Refusal
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.types_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from groupmesh.vision.encoder import EncodedInputs
 from groupmesh.vision.patches import VisualInput, with_patches
 from groupmesh_services.engine.builtin.sampler import Draw
 from groupmesh_services.engine.policies import key_of
-from groupmesh_services.server.statuses import Refusal
 
 
 class Job:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from groupmesh.models.rope import rope_at
 from groupmesh.models.weights import Weights
-from groupmesh_services.engine.builtin.decoder import Batch, Decoder, Linear
+from groupmesh_services.engine.builtin.decoder import Adapted, Batch, Decoder, Linear
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,9 @@ class LlamaDecoder(Decoder):
             x += layer.down(operations.swiglu(both), adapted)
         return x
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(self.operations.rms_norm(hidden, self._norm, self.config.rms_norm_eps))
+    def logits(self, hidden: Tensor, adapted: Adapted = ()) -> Tensor:
+        normed = self.operations.rms_norm(hidden, self._norm, self.config.rms_norm_eps)
+        return self._head(normed, adapted)
 
     def _layer(self, weights: Weights, name: str) -> _Layer:
         attention, mlp, device = f"{name}.self_attn", f"{name}.mlp", self.device

@@ -20,6 +20,7 @@ from groupmesh.models.architecture import cached_values, is_tuned, recurrent_byt
 from groupmesh.models.cuda import is_out_of_memory
 from groupmesh.process.entry import warn_user
 from groupmesh.process.hardware import return_freed_memory
+from groupmesh.server.statuses import Refusal
 from groupmesh.v1.engines_pb2 import EngineStatus
 from groupmesh.vision.catalogue import TEXT_ONLY
 from groupmesh.vision.encoder import tower_parameters
@@ -31,7 +32,6 @@ from groupmesh_services.engine.builtin.residency import Residency
 from groupmesh_services.engine.builtin.runner import ModelRunner
 from groupmesh_services.engine.builtin.sampler import sample
 from groupmesh_services.engine.builtin.tuned import TunedRunner
-from groupmesh_services.server.statuses import Refusal
 
 log = logging.getLogger(__name__)
 

@@ -138,7 +138,10 @@ class TunedRunner:
         hidden = torch.cat([result.end.hidden for result in results])
         targets = [token for job in jobs for token in job.prompt[-job.to_score :]]
         parts = (slice(start, start + SCORED_ROWS) for start in range(0, len(targets), SCORED_ROWS))
-        return torch.cat([log_probs_of(self._decoder.logits(hidden[p]), targets[p]) for p in parts])
+        owners = [job for job in jobs for _ in range(job.to_score)]
+        return torch.cat(
+            [log_probs_of(self._logits(hidden[p], owners[p]), targets[p]) for p in parts]
+        )
 
     def add(self, jobs: Sequence[Job]) -> Tensor:
         prompts = [Context(job.scope, job.prompt) for job in jobs]
@@ -182,7 +185,11 @@ class TunedRunner:
         self._suffixes.extend([suffixes[prompt] for prompt in prompts], min(longest, _SPARE_LENGTH))
         if self._states:
             self._states.extend([state for prompt in prompts if (state := ends[prompt].state)])
-        return self._decoder.logits(torch.cat([ends[prompt].hidden for prompt in prompts]))
+        return self._logits(torch.cat([ends[prompt].hidden for prompt in prompts]), jobs)
+
+    def _logits(self, hidden: Tensor, jobs: Sequence[Job]) -> Tensor:
+        adapted = self._decoder.places_of([self.adapters.get(job.weights) for job in jobs])
+        return self._decoder.logits(hidden, adapted)
 
     def step(self, tokens: Sequence[int]) -> Tensor:
         suffixes, rows = self._suffixes, self._rows

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 from groupmesh import rpc
 from groupmesh.agents import Delta, Reply
 from groupmesh.errors import UserError
+from groupmesh.server.statuses import Refusal, refusal_for
 from groupmesh_services.server.apis import COUNTING
 from groupmesh_services.server.apis.exchange import Call, Exchange
-from groupmesh_services.server.statuses import Refusal, refusal_for
 
 OnDelta = Callable[[Delta], bool]
 Read = Callable[[], Awaitable[Exchange]]

@@ -13,8 +13,8 @@ import grpc
 from groupmesh.agents import Delta, Reply, TokenLogprob, ToolChoice
 from groupmesh.media.intake import Intake
 from groupmesh.protocol.messages import Messages
+from groupmesh.server.statuses import Refusal
 from groupmesh_services.server.apis.reading import Json
-from groupmesh_services.server.statuses import Refusal
 
 Kind = Literal["reasoning", "content"]
 _CODES = {

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from groupmesh.agents import Reply, ToolChoice
 from groupmesh.protocol.messages import Messages
+from groupmesh.server.statuses import Refusal
 from groupmesh_services.server.apis.exchange import (
     Call,
     Exchange,
@@ -30,7 +31,6 @@ from groupmesh_services.server.apis.reading import (
     function_tool,
     text_as,
 )
-from groupmesh_services.server.statuses import Refusal
 
 # Some harnesses send this line, which changes with each request and so would start a sequence.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\s*")

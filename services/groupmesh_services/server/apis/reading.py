@@ -10,8 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from groupmesh.config.algorithm import MAX_TOP_LOGPROBS
 from groupmesh.formats.json_text import strict_json
 from groupmesh.media.intake import Intake, kind_of, text_of
+from groupmesh.server.statuses import Refusal
 from groupmesh.tools import ToolCall, dialect
-from groupmesh_services.server.statuses import Refusal
 
 Json = dict[str, Any]
 

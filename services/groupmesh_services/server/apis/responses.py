@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from groupmesh.agents import Reply
+from groupmesh.server.statuses import Refusal
 from groupmesh_services.server.apis.exchange import (
     Call,
     Exchange,
@@ -16,7 +17,6 @@ from groupmesh_services.server.apis.exchange import (
 )
 from groupmesh_services.server.apis.reading import Json, function_tool
 from groupmesh_services.server.apis.responses_request import Request
-from groupmesh_services.server.statuses import Refusal
 
 _PARTS: dict[Kind, str] = {"reasoning": "reasoning_text", "content": "output_text"}
 _ECHOED: Json = {

@@ -16,7 +16,11 @@ class Projection:
         edges = pairwise(accumulate((len(base.weight) for base in bases), initial=0))
         slices = [slice(*edge) for edge in edges]
         self._matrix = bases[0].weight.data
-        if len(bases) > 1:
+        if len(bases) > 1 and _are_joined([base.weight.data for base in bases]):
+            self._matrix = self._matrix.as_strided(
+                (slices[-1].stop, self._matrix.shape[1]), self._matrix.stride()
+            )
+        elif len(bases) > 1:
             self._matrix = torch.cat([base.weight.data for base in bases])
             for base, rows in zip(bases, slices, strict=True):
                 base.weight.data = self._matrix[rows]  # So that it is not held twice.
@@ -35,6 +39,16 @@ class Projection:
         factors = self._factors if scale else ()
         y: Tensor = _LoraMatmul.apply(x, self._matrix, self._bias, self._slices, scale, *factors)
         return y
+
+
+def _are_joined(matrices: Sequence[Tensor]) -> bool:
+    """Tells if they lie end to end already, as in a base model that several adapters share."""
+    return all(
+        a.untyped_storage() is b.untyped_storage()
+        and a.is_contiguous()
+        and b.storage_offset() == a.storage_offset() + a.numel()
+        for a, b in pairwise(matrices)
+    )
 
 
 def frozen_matmul(matrix: Tensor, bias: Tensor | None) -> Matmul:

@@ -10,9 +10,9 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from groupmesh.errors import GroupmeshError
+from groupmesh.server.access import Guard
+from groupmesh.server.statuses import Refusal
 from groupmesh.v1.teams_pb2 import ROLE_ADMIN, ROLE_MONITOR
-from groupmesh_services.server.access import Guard
-from groupmesh_services.server.statuses import Refusal
 
 MAX_BODY_BYTES = 16 * 2**20
 HTTP_STATUS = {

@@ -12,9 +12,9 @@ import grpc
 from cachetools import LRUCache
 
 from groupmesh import rpc
+from groupmesh.server.statuses import Context, Refusal
 from groupmesh.v1 import teams_pb2 as pb
 from groupmesh.v1.teams_pb2_grpc import TeamServiceStub
-from groupmesh_services.server.statuses import Context, Refusal
 
 _MEMBERS, _WORKERS = {pb.ROLE_MEMBER}, {pb.ROLE_WORKER}
 _BOTH = _MEMBERS | _WORKERS
@@ -29,6 +29,7 @@ _ALLOWED = {
     "GatewayService/SetAsleep": _WORKERS,
     "RendezvousService": _WORKERS,
     "GenerationService": _BOTH,
+    "AdapterService": _BOTH,
     "RolloutService": _BOTH,
     "RewardService": _BOTH,
     "EpisodeService": _WORKERS,

@@ -18,8 +18,8 @@ from grpc_reflection.v1alpha import reflection
 from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.process import heartbeat
 from groupmesh.rpc import MESSAGE_OPTIONS, credentials
-from groupmesh_services.server.access import Guard
-from groupmesh_services.server.http_routes import serving_http
+from groupmesh.server.access import Guard
+from groupmesh.server.http_routes import serving_http
 
 log = logging.getLogger(__name__)
 DRAIN_SECONDS = 10

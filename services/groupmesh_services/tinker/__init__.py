@@ -1,0 +1,1 @@
+"""Tinker's HTTP API, on top of the shared trainer and the gateway."""

@@ -1,0 +1,1 @@
+"""What every server does: listening, tokens, statuses, metrics and fair shares."""

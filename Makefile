@@ -44,7 +44,7 @@ docs: .venv/.base
 	$(BIN)/python scripts/config_reference.py > docs/config.md
 
 BENCHMARKS := advantages dataset_loading rewards agents capture long_run tracing \
-  routing gateway coordinator constrained families
+  routing gateway coordinator constrained families shared_trainer
 
 # A missed target does not keep the rest from running.
 bench: .venv/.bench .venv-vllm/.installed
@@ -125,6 +125,17 @@ check-scale: .venv/.dev
 
 check-cluster: .venv/.dev .venv-minio/.installed
 	PATH=$$PATH:$(CURDIR)/.venv-minio/bin $(BIN)/pytest --verbose -m long tests/cluster
+
+check-tinker: .venv/.dev .venv-tinker/.installed
+	$(BIN)/pytest --verbose -m long tests/tinker
+
+# The newest cookbook names a renderer package that these recipes do not use, and that may not
+# resolve. So it goes over whichever release does.
+.venv-tinker/.installed: | .venv/.dev
+	$(PYTHON) -m venv --without-pip .venv-tinker
+	$(UV) pip install --python .venv-tinker 'tinker>=0.43' tinker-cookbook pyrage pytest
+	$(UV) pip install --python .venv-tinker --no-deps 'tinker-cookbook>=0.8'
+	touch $@
 
 .venv-minio/.installed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-minio --channel conda-forge \

@@ -14,6 +14,9 @@ ModelId = Annotated[str, Field(pattern="^[a-z0-9][a-z0-9-]{0,62}$")]
 Number = Annotated[int, Field(ge=0, lt=2**62)]
 Token = Annotated[int, Field(ge=0, lt=2**31)]
 Short = Annotated[str, Field(max_length=1000)]
+_ADVICE = {
+    "record_stability_info": ". It is for stable_reinforce, so set loss_fn to importance_sampling",
+}
 
 
 def as_object(content: bytes) -> dict[str, Any]:
@@ -34,7 +37,7 @@ class Body(BaseModel):
     def _refuse_others(cls, given: Any) -> Any:
         for key in given.keys() - {*cls.model_fields, "type"} if isinstance(given, dict) else ():
             if given[key]:
-                raise KeyProblem(key[:80], "is not supported")
+                raise KeyProblem(key[:80], f"is not supported{_ADVICE.get(key, '')}")
         return given
 
     @classmethod
@@ -102,7 +105,15 @@ class Save(Body, InTurn):
     overwrite: bool = False
     user_metadata: dict[str, str] | None = None
     sampling_session_seq_id: Number | None = None
-    kind: Annotated[str, Field(pattern="^snapshot$")] = "snapshot"
+    kind: str = "snapshot"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.kind != "snapshot":
+            raise KeyProblem(
+                "kind", "only snapshot is supported. Set inflight_weight_updates=False"
+            )
+        return self
 
 
 class CreateSampler(Body):

@@ -133,7 +133,8 @@ check-tinker: .venv/.dev .venv-tinker/.installed
 # resolve. So it goes over whichever release does.
 .venv-tinker/.installed: | .venv/.dev
 	$(PYTHON) -m venv --without-pip .venv-tinker
-	$(UV) pip install --python .venv-tinker 'tinker>=0.43' tinker-cookbook pyrage pytest
+	$(UV) pip install --python .venv-tinker 'tinker>=0.43' tinker-cookbook pyrage pytest \
+	  sympy pylatexenc math-verify
 	$(UV) pip install --python .venv-tinker --no-deps 'tinker-cookbook>=0.8'
 	touch $@
 

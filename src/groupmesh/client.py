@@ -116,6 +116,19 @@ class Client:
                     raise self._refusal(error) from None
                 time.sleep(0.5)
 
+    def logs(self, run: str, follow: bool = False) -> Iterator[str]:
+        """Yields the last 2,000 lines of a run's log. `follow` goes on until the run ends."""
+        request = pb.ReadLogsRequest(name=self._name(run))
+        while True:
+            page = self._call(self._runs.ReadLogs, request)
+            request.after = page.after
+            yield from page.lines
+            if not page.lines:
+                if not follow:
+                    return
+                follow = self.get(run).state in (pb.RUN_STATE_PENDING, pb.RUN_STATE_RUNNING)
+                time.sleep(1)  # Workers send their lines twice a second.
+
     def cancel(self, run: str) -> pb.Run:
         ended: pb.Run = self._call(
             self._runs.CancelRun, pb.CancelRunRequest(name=self._name(run))

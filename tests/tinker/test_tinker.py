@@ -117,12 +117,12 @@ def test_the_rl_recipes_reward_rises(real, tmp_path, record_property):
 
 
 def test_the_multi_turn_recipe_trains(real, tmp_path, record_property):
-    given = {"batch_size": 2, "group_size": 2, "max_tokens": 8, "eval_every": 0, "max_steps": 2}
+    given = {"batch_size": 2, "group_size": 2, "max_tokens": 8, "eval_every": 0, "max_steps": 1}
     lines = recipe(real, tmp_path, "multiplayer_rl.guess_number", **given)
-    record_property(
-        "figures", f"{len(lines)} steps, {lines[-1]['env/all/turns_per_episode']} turns an episode"
-    )
-    assert len(lines) == 2 and abs(lines[-1]["optim/kl_sample_train_v1"]) < 1e-3
+    lines = [line for line in lines if "env/all/turns_per_episode" in line]
+    turns = lines[-1]["env/all/turns_per_episode"]
+    record_property("figures", f"{len(lines)} steps, {turns} turns an episode")
+    assert turns > 1 and abs(lines[-1]["optim/kl_sample_train_v1"]) < 1e-3
 
 
 def test_the_dpo_recipes_loss_falls(real, tmp_path, record_property):

@@ -36,7 +36,7 @@ def ask_for(crash):
 
 
 def verbs(service):
-    client = service.create_lora_training_client(MODEL, rank=4, seed=0)
+    client = service.create_lora_training_client(MODEL, rank=4, seed=0).result()
     losses = [train(client) for _ in range(4)]
     assert losses[-1] < 0.8 * losses[0]
     # More than one chunk.
@@ -45,7 +45,7 @@ def verbs(service):
     assert many.metrics["loss:sum"] == pytest.approx(600 * loss(client), rel=1e-4)
 
     sampler, prompt = (
-        client.save_weights_and_get_sampling_client(),
+        client.save_weights_and_get_sampling_client().result(),
         types.ModelInput.from_ints([5, 6]),
     )
     found = sampler.sample(prompt, 3, types.SamplingParams(max_tokens=6, seed=1)).result().sequences
@@ -69,7 +69,7 @@ def verbs(service):
         )
 
     path, before = client.save_state("four").result().path, loss(client)
-    twin = service.create_training_client_from_state_with_optimizer(path)
+    twin = service.create_training_client_from_state_with_optimizer(path).result()
     train(client)
     twin.forward_backward_custom(DATA, lambda _, found: (-sum(p.sum() for p in found), {})).result()
     twin.optim_step(ADAM).result()
@@ -79,7 +79,7 @@ def verbs(service):
         service.create_rest_client(),
         client.save_weights_for_sampler("five").result().path,
     )
-    service.create_sampling_client(named).sample(
+    service.create_sampling_client(named).result().sample(
         prompt, 1, types.SamplingParams(max_tokens=1)
     ).result()
     assert [c.tinker_path for c in rest.list_checkpoints(client.model_id).result().checkpoints] == [
@@ -93,8 +93,8 @@ def verbs(service):
 
 def refusals(service):
     with pytest.raises(Exception, match="this mesh trains"):
-        service.create_lora_training_client("other/model")
-    client = service.create_lora_training_client(MODEL, rank=4)
+        service.create_lora_training_client("other/model").result()
+    client = service.create_lora_training_client(MODEL, rank=4).result()
     before, image = loss(client), types.ImageChunk(data=b"x", format="png", expected_tokens=2)
     pictured = types.Datum(types.ModelInput(chunks=[image]), {"target_tokens": [1, 2]})
     for data, name, reason in ((DATA, "gspo", "gspo"), ([pictured], "cross_entropy", "images")):
@@ -107,23 +107,23 @@ def refusals(service):
     with pytest.raises(Exception, match="save_weights_external is not supported"):
         client.save_weights_external("x").result()
     with pytest.raises(Exception, match="topk_prompt_logprobs: is not supported"):
-        sampler = service.create_sampling_client(base_model=MODEL)
+        sampler = service.create_sampling_client(base_model=MODEL).result()
         sampler.sample(DATA[0].model_input, 1, types.SamplingParams(max_tokens=1), True, 3).result()
     assert loss(client) == before == pytest.approx(train(client))
 
 
 def crashes(service):
-    client = service.create_lora_training_client(MODEL, rank=4)
+    client = service.create_lora_training_client(MODEL, rank=4).result()
     train(client)
     ask_for("groupmesh_services.tinker")
     train(client)
     path, saved = client.save_state("two").result().path, loss(client)
-    sampler = client.save_weights_and_get_sampling_client()
+    sampler = client.save_weights_and_get_sampling_client().result()
     train(client)
     ask_for("groupmesh_trainer.shared")
     with pytest.raises(Exception, match=f"last saved state is {path}"):
         train(client)
-    assert loss(service.create_training_client_from_state_with_optimizer(path)) == saved
+    assert loss(service.create_training_client_from_state_with_optimizer(path).result()) == saved
     assert sampler.sample(DATA[0].model_input, 1, types.SamplingParams(max_tokens=2)).result()
 
 

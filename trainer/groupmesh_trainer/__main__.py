@@ -7,17 +7,23 @@ import importlib
 import secrets
 import signal
 from collections.abc import Awaitable
+from contextlib import nullcontext
 from dataclasses import fields
 
 from groupmesh import rpc
-from groupmesh.process import heartbeat
+from groupmesh.process import heartbeat, run_logs
 from groupmesh.process.entry import run_process
+from groupmesh.rpc.credentials import own_token
+from groupmesh.server.access import Guard, asking
+from groupmesh.server.http_routes import application, serving_http
+from groupmesh.server.serving import refuse_if_open
 from groupmesh.v1.adapters_pb2 import GetBaseModelRequest, GetBaseModelResponse
 from groupmesh.v1.adapters_pb2_grpc import AdapterServiceStub
 from groupmesh.v1.training_pb2 import ClaimRunRequest
 from groupmesh.v1.training_pb2_grpc import TrainingServiceStub
+from groupmesh.v1.work_pb2_grpc import WorkServiceStub
 from groupmesh_trainer.elastic.node import Node
-from groupmesh_trainer.elastic.place import Place, Site
+from groupmesh_trainer.elastic.place import STARTS, STEP, Place, Site
 
 
 class Host:
@@ -55,11 +61,16 @@ class Host:
 
 
 async def _holding(place: Place, work: Awaitable[None]) -> None:
+    earlier = run_logs.current_run.set(place.run.name)
     try:
         await work
     except asyncio.CancelledError:
         await place.leave()
         raise
+    finally:
+        run_logs.current_run.reset(earlier)
+        for gauge in (STEP, STARTS):
+            gauge.remove(place.run.name)
 
 
 async def main() -> None:
@@ -72,13 +83,21 @@ async def main() -> None:
         "--local-address", default="127.0.0.1", help="by which other nodes know this one"
     )
     parser.add_argument("--scratch", help="a folder for temporary files")
+    parser.add_argument("--http", help="host:port to serve /healthz and /metrics on")
     arguments = parser.parse_args()
+    refuse_if_open(arguments.http)
     site = Site(*(getattr(arguments, field.name) for field in fields(Site)))
     heartbeat.beat_from_a_thread()
     hosting = asyncio.create_task(Host(site, arguments.team).serve(arguments.shared_trainer))
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, hosting.cancel)
-    await asyncio.wait([hosting])
+    sending = asyncio.create_task(
+        run_logs.keep_sending(WorkServiceStub(rpc.connect(site.coordinator)), "trainer")
+    )
+    app = application(Guard(own_token(), asking(site.coordinator), arguments.team))
+    async with serving_http(arguments.http, app) if arguments.http else nullcontext():
+        await asyncio.wait([hosting])
+    sending.cancel()
     if not hosting.cancelled():
         error = hosting.exception()
         raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error or SystemExit()

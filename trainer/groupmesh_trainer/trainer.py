@@ -107,10 +107,10 @@ class Trainer:
             raise ValueError("optim_step needs a gradient: call forward_backward first")
         return self.ranks.broadcast(self._optim_step, learning_rate, critic)[0]
 
-    def save(self, folder: Path, version: PolicyVersion) -> None:
+    def save(self, folder: Path, version: PolicyVersion, passed_over: Sequence[int] = ()) -> None:
         """Copies the weights and the optimizer's state for a checkpoint of `version.step`.
         `saver` writes it in the background, and says when it is committed."""
-        self.ranks.broadcast(self._save, folder, version)
+        self.ranks.broadcast(self._save, folder, version, passed_over)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Loads a checkpoint, and discards any gradient that has accumulated."""
@@ -215,8 +215,8 @@ class Trainer:
         parts = [local_part(parameter.detach()) for parameter in self.policy.parameters.values()]
         return bool(torch.nn.utils.get_total_norm(parts).isfinite())
 
-    def _save(self, folder: Path, version: PolicyVersion) -> None:
-        self.saver.start(folder, version)
+    def _save(self, folder: Path, version: PolicyVersion, passed_over: Sequence[int]) -> None:
+        self.saver.start(folder, version, passed_over=passed_over)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         self._reload()

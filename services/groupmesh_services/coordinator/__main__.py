@@ -4,8 +4,7 @@ import asyncio
 import os
 from contextlib import suppress
 
-from redis.asyncio import BlockingConnectionPool, Redis
-
+from groupmesh.config.retention import retention_seconds
 from groupmesh.errors import UserError
 from groupmesh.formats import object_store
 from groupmesh.process.entry import run_service
@@ -13,8 +12,10 @@ from groupmesh.rpc.credentials import own_token
 from groupmesh.server.access import Guard
 from groupmesh.server.http_routes import application
 from groupmesh.server.serving import argument_parser, serve
+from groupmesh_services.coordinator.connection import SENTINEL, connect
 from groupmesh_services.coordinator.gauges import Gauges
 from groupmesh_services.coordinator.rendezvous import Rendezvous
+from groupmesh_services.coordinator.retention import Retention
 from groupmesh_services.coordinator.runs import Runs
 from groupmesh_services.coordinator.state import State
 from groupmesh_services.coordinator.teams import Teams
@@ -33,7 +34,15 @@ async def main() -> None:
     parser.add_argument(
         "--teachers", nargs="*", default=[], help="further models that runs may only distil"
     )
+    parser.add_argument(
+        "--retain",
+        nargs="*",
+        default=[],
+        metavar="KIND=DAYS",
+        help="how long ended runs, their spare checkpoints and their media are kept",
+    )
     arguments = parser.parse_args()
+    retained = retention_seconds(arguments.retain)
     if not (url := os.environ.get("GROUPMESH_REDIS_URL")):
         raise UserError("GROUPMESH_REDIS_URL is not set")
     storage = object_store.location(arguments.storage) if arguments.storage else None
@@ -42,11 +51,14 @@ async def main() -> None:
         with suppress(object_store.StoreUnavailable):  # Wrong credentials are said at once.
             await asyncio.to_thread(object_store.exists, storage / "teams.json")
         storage.mkdir(parents=True, exist_ok=True)
-    redis = Redis.from_pool(BlockingConnectionPool.from_url(url, max_connections=64))
-    state = State(redis, storage, arguments.models, arguments.teachers)
+    state = State(connect(url), storage, arguments.models, arguments.teachers)
     guard = Guard(own_token(), state.registry.look_up)
     servicers = [service(state) for service in (Runs, Work, Training, Rendezvous, Teams)]
-    jobs = [state.events.listen(), *([state.keep_restored()] if storage else [])]
+    jobs = [
+        state.events.listen(),
+        *([state.keep_restored(url.startswith(SENTINEL))] if storage else []),
+    ]
+    jobs += [Retention(state, retained).keep_sweeping()] if retained else []
     jobs += [state.registry.keep_fresh()] if state.registry.is_remote else []
     await serve(arguments, guard, application(guard, Gauges(state).refresh), servicers, *jobs)
 

@@ -15,6 +15,7 @@ _AGE = Gauge(
     "Since a scrape first saw its lowest slot there",
     ["run", "queue"],
 )
+_REDIS_FULL = Gauge("groupmesh_redis_out_of_memory", "1 while Redis refuses writes")
 _STEP = Gauge("groupmesh_run_step", "Steps trained", ["run"])
 _OF_A_STEP = {
     "reward_mean": Gauge("groupmesh_run_reward", "Of the last step", ["run"]),
@@ -32,6 +33,7 @@ class Gauges:
     async def refresh(self) -> None:
         store, found = self._state.store, []
         try:
+            _REDIS_FULL.set(await store.is_full())
             for team in self._state.registry.teams():
                 for name in await store.active_runs(team.name):
                     found.append((await store.get(name), await store.queued(name)))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from groupmesh.config import Config
 from groupmesh.data.rows import to_prompt
 from groupmesh.data.schedule import Schedule
+from groupmesh.data.slots import Progress
 from groupmesh.data.snapshot import IndexedSnapshot
 from groupmesh.protocol.seeds import derive_seed
 from groupmesh.protocol.trajectories import sampled_tokens, scored
@@ -16,7 +17,7 @@ from groupmesh.v1.types_pb2 import Group, Sampling, Segment, Trajectory
 from groupmesh.v1.work_pb2 import STAGE_SAMPLE, Lease
 from groupmesh.vision.patches import places_of
 from groupmesh_services.coordinator.spill import Spill
-from groupmesh_services.coordinator.store import Destination
+from groupmesh_services.coordinator.store import MAX_OPEN_SLOTS, Destination
 
 # With one prompt in twenty short enough, two slots in a million would pass this.
 MAX_SKIPS = 256
@@ -36,22 +37,22 @@ class RunPlan:
     def load(cls, directory: RunDirectory) -> "RunPlan":
         run = directory.read()
         rows = IndexedSnapshot(directory.train_rows)
-        schedule = Schedule(rows, run.dataset_digest, run.config.seed, run.first_slot)
+        schedule = Schedule(rows, run.dataset_digest, run.config.seed, run.first_slot, run.carried)
         spill, text = Spill(directory.root.resolve(), run.config), run.config.model_dump_json()
         return cls(run.config, text, rows, schedule, len(run.changes), spill)
 
     def slots_through(self, step: int) -> int:
         return min(step, self.config.trainer.steps) * self.config.rollout.prompts_per_step
 
-    def slots_of(self, step: int) -> range:
-        return range(self.slots_through(step - 1), self.slots_through(step))
-
-    def window(self, trained: int) -> range:
-        """Returns the slots that weights of this step may sample, which is the staleness bound."""
-        # Rows do not go stale, so the next step's are tokenized during the update.
-        ahead = self.config.rollout.max_staleness + self.config.algorithm.is_supervised
-        last = trained + 1 + ahead
-        return range(self.slots_through(trained), self.slots_through(last))
+    def progress(self, step: int, passed_over: Sequence[int]) -> Progress:
+        """Checks what a trainer says of its progress."""
+        require(len(passed_over) <= 2 * MAX_OPEN_SLOTS, "too many slots are passed over")
+        progress = Progress(self.config, step, slots := list(passed_over))
+        is_sound = slots == sorted(set(slots)) and all(
+            0 <= s < progress.frontier for s in slots[:1] + slots[-1:]
+        )
+        require(is_sound, "passed_over must rise, and be below a trained slot")
+        return progress
 
     def group_for(self, lease: Lease, stored: Group) -> Group:
         """Builds the group that a worker is handed."""

@@ -58,7 +58,7 @@ class TeamRegistry:
                 raise Refusal(grpc.StatusCode.UNAVAILABLE, "tokens cannot be checked now")
             return None
         token = pb.Token(**given)
-        return Caller(token.role, self.team(token.team) if token.team else pb.Team())
+        return Caller(token.role, self.team(token.team) if token.team else pb.Team(), token)
 
     async def keep_fresh(self) -> None:
         """Follows an object store's copy. In an outage, the last one stays good."""
@@ -84,12 +84,15 @@ class TeamRegistry:
                 key: getattr(team, key) or value for key, value in DEFAULTS.items()
             }
 
-    def create_token(self, team: str, role: pb.Role.ValueType) -> tuple[pb.Token, str]:
+    def create_token(
+        self, team: str, role: pb.Role.ValueType, ttl: int = 0
+    ) -> tuple[pb.Token, str]:
         given: dict[str, Any] = {
             "id": secrets.token_hex(6),
             "team": team,
             "role": pb.Role.Name(role),
         }
+        given |= {"expires": math.ceil(time.time()) + ttl} if ttl else {}
         secret = credentials.new_token()
         with self._changing() as content:
             content["tokens"][_digest(secret)] = given

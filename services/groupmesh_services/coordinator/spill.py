@@ -1,6 +1,5 @@
 """Keeps bulky groups in the run's storage, with only the name of their file in Redis."""
 
-import asyncio
 import re
 import secrets
 from pathlib import Path
@@ -9,6 +8,7 @@ from groupmesh.config import Config
 from groupmesh.formats import object_store
 from groupmesh.formats.storage import commit
 from groupmesh.server.links import unlinked
+from groupmesh.server.threads import in_thread
 from groupmesh.v1.types_pb2 import Group
 
 #: The most that one run's groups take of Redis's memory.
@@ -20,7 +20,8 @@ _NAME = re.compile(r"([0-9]+)-[0-9a-f]+")
 class Spill:
     def __init__(self, root: Path, config: Config) -> None:
         rollout, trainer = config.rollout, config.trainer
-        steps = min(trainer.checkpoint_every + rollout.max_staleness + 2, trainer.steps)
+        stale = rollout.max_staleness if rollout.take == "in_order" else rollout.straggler_staleness
+        steps = min(trainer.checkpoint_every + stale + 2, trainer.steps)
         share = REDIS_BYTES // (steps * rollout.prompts_per_step)
         self._limit = max(min(share, _LARGEST_IN_REDIS), _ALWAYS_IN_REDIS)
         self._folder, self._freed = root / "groups", 0
@@ -30,17 +31,17 @@ class Spill:
         group.ClearField("file")
         if len(content := group.SerializeToString()) <= self._limit:
             return content
-        await asyncio.to_thread(self._write, name := f"{slot}-{secrets.token_hex(8)}", content)
+        await in_thread(self._write, name := f"{slot}-{secrets.token_hex(8)}", content)
         return Group(slot=slot, file=name).SerializeToString()
 
     async def unpacked(self, stored: Group) -> Group:
         """Raises FileNotFoundError if the file has been lost."""
-        return await asyncio.to_thread(self._read, stored.file) if stored.file else stored
+        return await in_thread(self._read, stored.file) if stored.file else stored
 
     async def free(self, below: int) -> None:
         """Removes the files of the slots that a checkpoint covers."""
         if below > self._freed:
-            await asyncio.to_thread(self._remove, below)
+            await in_thread(self._remove, below)
             self._freed = below
 
     def _write(self, name: str, content: bytes) -> None:

@@ -23,6 +23,7 @@ from groupmesh.config.sources import FileSet
 from groupmesh.errors import UserError, suggest
 from groupmesh.formats import object_store
 from groupmesh.formats.storage import read_manifest, write_manifest
+from groupmesh.protocol.seeds import derive_seed
 from groupmesh.runs.checkpoints import versions
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.mirror import pull_inputs, pull_uploads
@@ -30,6 +31,7 @@ from groupmesh.runs.staging import StagedRun
 from groupmesh.runs.transfer import CODE_PATH, UPLOAD_NAME, UPLOAD_NAMES
 from groupmesh.server.links import refuse_links, unlinked
 from groupmesh.server.statuses import Refusal, require
+from groupmesh_services.coordinator.store import MAX_OPEN_SLOTS
 
 _FOLDER = re.compile(r"[a-z0-9][a-z0-9-]{0,62}")
 _NOTE = "submitted.json"
@@ -41,6 +43,8 @@ class Storage:
         self, root: Path | None, models: Collection[str] = (), teachers: Collection[str] = ()
     ) -> None:
         self._teachers = [*models, *teachers]
+        #: The arguments, as JSON can hold them.
+        self.settings = root and str(root), list(models), list(teachers)
         self._root, self._models = root.resolve() if root else None, models
 
     def of(self, name: str) -> Path:
@@ -73,7 +77,9 @@ class Storage:
             if (room := room - size) < 0:
                 raise over_quota(limit, "with these rows unpacked, ")
 
-        with tempfile.TemporaryDirectory(prefix=".", dir=self.of(team)) as draft:
+        with tempfile.TemporaryDirectory(
+            prefix=self._draft_prefix(request_id), dir=self.of(team)
+        ) as draft:
             saved = (step for step, _ in versions(directory.checkpoints))
             try:
                 staged = StagedRun(config, Path(draft), files := self.of(f"{team}/files"), spend)
@@ -88,6 +94,22 @@ class Storage:
             staged.install()
         self.write_note(run, {"request_id": request_id})
         return directory
+
+    def discard_draft(self, team: str, request_id: str) -> None:
+        """Removes what an `install` that was killed has left."""
+        for draft in self.of(team).glob(f"{self._draft_prefix(request_id)}*"):
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _draft_prefix(self, request_id: str) -> str:
+        return f".{derive_seed(request_id):x}-"
+
+    def ended_at(self, run: str) -> float | None:
+        """Returns when a run ended, or last saved a state if that is later."""
+        if not (note := self.note(run)).get("ending"):
+            return None
+        times = [note.get("ended") or self.of(f"{run}/{_NOTE}").stat().st_mtime]
+        saved = versions(unlinked(RunDirectory(self.of(run)).checkpoints))
+        return float(max(times + [object_store.changed_at(folder) for _, folder in saved]))
 
     def has(self, run: str) -> bool:
         return object_store.exists(RunDirectory(self.of(run)).description)
@@ -124,7 +146,7 @@ class Storage:
 
     def note_end(self, run: str, **ending: Any) -> None:
         if note := self.note(run):
-            self.write_note(run, note | {"ending": ending})
+            self.write_note(run, note | {"ending": ending, "ended": time.time()})
 
     def runs(self) -> list[str]:
         teams = object_store.children(self._root / "teams") if self._root else ()
@@ -175,6 +197,10 @@ class Storage:
                 f"{suggest(config.teacher.model[:200], self._teachers)}"
             )
         _settle_engine(config)
+        if config.rollout.prompts_per_step * (config.rollout.max_staleness + 1) > MAX_OPEN_SLOTS:
+            raise UserError(
+                f"rollout: prompts_per_step x (max_staleness + 1) is above {MAX_OPEN_SLOTS:,}"
+            )
         if config.model_revision:
             raise UserError("model_revision: a mesh serves the one that its operator has chosen")
         if config.vision.family and ".py:" in config.vision.family:

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from redis.asyncio import Redis
 
@@ -15,7 +15,10 @@ from groupmesh.v1.runs_pb2 import Run, RunState
 from groupmesh.v1.types_pb2 import Group, PolicyVersion
 from groupmesh.v1.work_pb2 import STAGE_SAMPLE, STAGE_SCORE, Lease, Stage
 
-FORMAT = 1
+FORMAT = 2
+#: Of one run on a shared mesh. A script walks them all, while Redis does nothing else.
+MAX_OPEN_SLOTS = 2**17
+_RENDEZVOUS_BYTES = 2**27
 ATTEMPTS = 3
 # redis-py 8 gives a reply five seconds in all, which a large step's groups would always outlast.
 _GROUPS_PER_REPLY = 32
@@ -36,6 +39,7 @@ _KEYS = (
     "hosts",
     "rendezvous",
     "engines",
+    "logs",
 )
 
 
@@ -46,6 +50,16 @@ class ClaimedSlot:
     expiries: int
     stored: Group
     policy: PolicyVersion
+
+
+class Standstill(NamedTuple):
+    milliseconds: int
+    hosts: int
+    has_trainer: int
+    to_sample: int
+    sampling: int
+    to_score: int
+    scoring: int
 
 
 class Store:
@@ -111,11 +125,44 @@ class Store:
         for key, count in counts.items():
             await self._redis.hincrby(_team_key(team, "usage"), key, count)
 
-    async def is_restored(self) -> bool:
-        return bool(await self._redis.exists(_RESTORED))
+    async def restored_on(self) -> str | None:
+        """Returns the server that was last made to agree with the storage. None if it is empty."""
+        server = await self._redis.get(_RESTORED)
+        return server.decode() if server else None
 
-    async def mark_restored(self) -> None:
-        await self._redis.set(_RESTORED, FORMAT)
+    async def mark_restored(self, server: str) -> None:
+        await self._redis.set(_RESTORED, server)
+
+    async def server_id(self) -> str:
+        return str((await self._redis.info("server"))["run_id"])
+
+    async def is_full(self) -> bool:
+        memory = await self._redis.info("memory")
+        return bool(
+            0
+            < memory["maxmemory"]
+            < memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0)
+        )
+
+    async def standstill(self, run: str) -> Standstill:
+        return Standstill(*await self._run("waiting", run))
+
+    async def fence(self, run: str) -> None:
+        """Makes the run's trainer start again from its last checkpoint."""
+        await self._run("fence", run)
+
+    async def log(self, run: str, lines: Sequence[str]) -> None:
+        await self._run("log", run, *lines)
+
+    async def logs(self, run: str, after: str, count: int) -> list[tuple[str, str]]:
+        found = await self._redis.xrange(
+            _key(run, "logs"), f"({after}" if after else "-", count=count
+        )
+        return [(place.decode(), fields[b"line"].decode()) for place, fields in found]
+
+    async def is_unproven(self, lease: Lease) -> bool:
+        """Tells if the lease is current, and its stage has accepted no group yet."""
+        return bool(await self._leased("blame", lease))
 
     async def get(self, run: str) -> Run | None:
         meta = await self._redis.hgetall(_key(run, "meta"))
@@ -171,9 +218,12 @@ class Store:
         return bytes(await self._redis.hget(_key(run, "rendezvous"), key) or b"")
 
     async def swap(self, run: str, key: str, expected: bytes | None, value: bytes) -> bytes:
-        return bytes(
-            await self._run("swap", run, key, int(expected is not None), expected or b"", value)
-        )
+        condition = int(expected is not None), expected or b""
+        if (
+            held := await self._run("swap", run, key, *condition, value, _RENDEZVOUS_BYTES)
+        ) is None:
+            raise UserError(f"a run's rendezvous may hold {_RENDEZVOUS_BYTES >> 20} MiB")
+        return bytes(held)
 
     async def finish(
         self,
@@ -204,9 +254,19 @@ class Store:
         saved_slots: int,
         window: range,
         rows: Mapping[int, int],
+        saved_step: int = 0,
+        passed_over: Sequence[int] = (),
     ) -> bool:
         progress = (policy.step, policy.SerializeToString(), json.dumps(dict(metrics)))
-        slots = (saved_slots, window.start, window.stop)
+        most_queued = 2 * max(len(window) + len(passed_over), MAX_OPEN_SLOTS)
+        slots = (
+            saved_slots,
+            window.start,
+            window.stop,
+            saved_step,
+            json.dumps(passed_over),
+            most_queued,
+        )
         chosen = (
             x for slot, row in rows.items() for x in (slot, Group(row=row).SerializeToString())
         )
@@ -242,10 +302,14 @@ class Store:
         outcome, *stored = await self._leased("release", lease, int(failed), ATTEMPTS)
         return Group.FromString(stored[0]) if outcome == b"exhausted" else None
 
-    async def read(self, run: str, slots: range) -> list[bytes]:
+    async def choose(
+        self, run: str, step: int, size: int, candidates: list[int], due: int
+    ) -> list[int]:
+        """Returns the step's slots if they are ready, and stores the choice."""
+        return list(await self._run("choose", run, step, size, due, json.dumps(candidates)))
+
+    async def read(self, run: str, slots: Sequence[int]) -> list[bytes]:
         """Returns all of the slots' groups as they are stored, or none."""
-        if not await self._run("ready", run, slots.start, slots.stop):
-            return []
         stored: list[Any] = []
         for first in range(0, len(slots), _GROUPS_PER_REPLY):
             part = slots[first : first + _GROUPS_PER_REPLY]

@@ -2,11 +2,9 @@
 
 import re
 from collections.abc import AsyncIterator
-from functools import lru_cache
 
 import grpc
 
-from groupmesh.config import Config
 from groupmesh.config.sharing import needs_own_trainer
 from groupmesh.server.access import peer_host
 from groupmesh.server.names import check_run, check_team
@@ -16,7 +14,7 @@ from groupmesh.v1.runs_pb2 import RUN_STATE_PENDING, RUN_STATE_RUNNING, Run
 from groupmesh.v1.training_pb2_grpc import TrainingServiceServicer
 from groupmesh.v1.types_pb2 import Group
 from groupmesh_services.coordinator.plan import RunPlan
-from groupmesh_services.coordinator.state import State, handling
+from groupmesh_services.coordinator.state import State, config_of, handling
 from groupmesh_services.server.outbox import in_batches
 
 
@@ -32,7 +30,7 @@ class Training(TrainingServiceServicer):
             run = await self._store.get(name)
             if not run or not self._state.storage.holds(run.directory):
                 return not request.shared
-            reason = needs_own_trainer(_config_of(run.config_json), request.shared_trainer)
+            reason = needs_own_trainer(config_of(run.config_json), request.shared_trainer)
             return request.shared != bool(reason)
 
         async def claim() -> pb.ClaimRunResponse | None:
@@ -48,7 +46,7 @@ class Training(TrainingServiceServicer):
 
         async with handling(context):
             check_team(request.parent)
-            require(request.host, "host is required")
+            require(0 < len(request.host) <= 200, "host is required, of up to 200 characters")
             claimed = await self._state.events.wait_for("run", claim, request.wait_seconds)
             return claimed or pb.ClaimRunResponse()
 
@@ -59,6 +57,7 @@ class Training(TrainingServiceServicer):
             require(
                 len(ports) <= 256 and all(0 < port < 65536 for port in ports), "a port is wrong"
             )
+            require(len(request.host) <= 200, "host is too long")
             require(re.fullmatch("[0-9A-Za-z]{0,199}", token), "engine_token is not a token")
             # Only the caller's own host, or a team could send the gateway anywhere.
             own = (pb.RunEngine(address=f"{peer_host(context)}:{p}", token=token) for p in ports)
@@ -88,7 +87,7 @@ class Training(TrainingServiceServicer):
     async def Attach(self, request: pb.AttachRequest, context: Context) -> pb.AttachResponse:
         async with handling(context):
             await self._state.run(request.run)
-            require(request.token, "token is required")
+            require(0 < len(request.token) <= 200, "token is required, of up to 200 characters")
             _require_current(bool(number := await self._store.attach(request.run, request.token)))
             return pb.AttachResponse(number=number)
 
@@ -97,12 +96,28 @@ class Training(TrainingServiceServicer):
             step = request.policy.step
             require(0 <= request.checkpoint_step <= step, "the checkpoint is ahead of the policy")
             plan = await self._state.plan(request.run)
-            saved, window = plan.slots_through(request.checkpoint_step), plan.window(step)
+            passed_over, window = plan.progress(step, request.passed_over).open()
+            saved = plan.slots_through(request.checkpoint_step)
+            if request.HasField("checkpoint_passed_over"):
+                saved = min(saved, max(request.checkpoint_passed_over, 0))
+            require(
+                request.policy.ByteSize() < 2**19 and len(request.metrics) < 2**14,
+                "the policy or the metrics are too large",
+            )
+            require(len(request.rows) <= len(window), "rows has more than the open slots")
             rows = dict(request.rows)
             require(all(0 <= row < len(plan.rows) for row in rows.values()), "there is no such row")
             _require_current(
                 await self._store.sync(
-                    request.run, request.token, request.policy, request.metrics, saved, window, rows
+                    request.run,
+                    request.token,
+                    request.policy,
+                    request.metrics,
+                    saved,
+                    window,
+                    rows,
+                    request.checkpoint_step,
+                    passed_over,
                 )
             )
             await plan.spill.free(saved)
@@ -114,10 +129,14 @@ class Training(TrainingServiceServicer):
         async with handling(context):
             plan = await self._state.plan(request.run)
             require(1 <= request.step <= plan.config.trainer.steps, "the run has no such step")
-            slots = plan.slots_of(request.step)
-            groups = await self._state.events.wait_for(
-                "scored", lambda: self._store.read(request.run, slots), request.wait_seconds
-            )
+            choice = plan.progress(request.step - 1, request.passed_over).candidates()
+            size = plan.config.rollout.prompts_per_step
+
+            async def read() -> list[bytes]:
+                slots = await self._store.choose(request.run, request.step, size, *choice)
+                return await self._store.read(request.run, slots)
+
+            groups = await self._state.events.wait_for("scored", read, request.wait_seconds)
             async for batch in in_batches(groups, len):
                 response = pb.ReadBatchResponse()
                 for stored in batch:
@@ -138,7 +157,7 @@ class Training(TrainingServiceServicer):
                     request.run,
                     request.token,
                     "failed" if request.error else "succeeded",
-                    error=request.error,
+                    error=request.error[: 2**15],
                     user_error=request.user_error,
                     reject=request.reject_groups,
                 )
@@ -147,7 +166,7 @@ class Training(TrainingServiceServicer):
 
     def _has_own(self, run: Run) -> bool:
         """Tells if the run's hosts start engines for it."""
-        config = _config_of(run.config_json)
+        config = config_of(run.config_json)
         is_whole = config.needs_engine and not config.trainer.lora
         return is_whole and self._state.storage.holds(run.directory)
 
@@ -159,11 +178,6 @@ class Training(TrainingServiceServicer):
             raise Refusal(
                 grpc.StatusCode.UNAVAILABLE, f"slot {stored.slot} is sampled again"
             ) from None
-
-
-@lru_cache(maxsize=256)
-def _config_of(config_json: str) -> Config:
-    return Config.model_validate_json(config_json)
 
 
 def _require_current(current: bool) -> None:

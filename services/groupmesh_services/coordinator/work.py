@@ -3,10 +3,12 @@
 import random
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 
 import grpc
 
 from groupmesh.process import tracing
+from groupmesh.process.run_logs import LINE_CHARACTERS, LINES_AT_ONCE
 from groupmesh.server.names import check_run, check_team
 from groupmesh.server.statuses import (
     REFUSALS,
@@ -16,16 +18,17 @@ from groupmesh.server.statuses import (
     require,
     to_status,
 )
+from groupmesh.server.threads import in_thread
 from groupmesh.v1 import work_pb2 as pb
 from groupmesh.v1.types_pb2 import Group
 from groupmesh.v1.work_pb2_grpc import WorkServiceServicer
 from groupmesh_services.coordinator.plan import RunPlan
 from groupmesh_services.coordinator.state import State, handling
-from groupmesh_services.coordinator.store import QUEUES, Submission
-from groupmesh_services.server.outbox import in_batches
+from groupmesh_services.coordinator.store import QUEUES, ClaimedSlot, Submission
 
 # An outage can cost a lease too, so a slot is blamed only after many workers have vanished on it.
 MAX_EXPIRIES = 10
+_MESSAGE_BYTES, _GROUPS_AT_ONCE = 2**20, 2**14
 
 
 class Work(WorkServiceServicer):
@@ -40,11 +43,19 @@ class Work(WorkServiceServicer):
             check_team(request.parent)
             _check_terms(request.stage, request.lease_seconds)
             require(1 <= request.limit <= 1024, "limit must be from 1 to 1,024")
-            claims = await self._state.events.wait_for(
-                QUEUES[request.stage], lambda: self._claim(request), request.wait_seconds
+            slots = await self._state.events.wait_for(
+                QUEUES[request.stage], lambda: self._lease(request), request.wait_seconds
             )
-            async for batch in in_batches(claims, pb.Claim.ByteSize):
-                yield pb.ClaimGroupsResponse(claims=batch)
+            plans = {run: await self._state.plan(run) for run in {s.lease.run for s in slots}}
+            # Bulky groups are read one by one, as the caller takes them.
+            response, size = pb.ClaimGroupsResponse(), 0
+            for slot in slots:
+                if claim := await self._claim(plans[slot.lease.run], slot):
+                    response.claims.append(claim)
+                    size += claim.ByteSize()
+                if size > _MESSAGE_BYTES or (size and slot is slots[-1]):
+                    yield response
+                    response, size = pb.ClaimGroupsResponse(), 0
 
     async def RenewLease(
         self, request: pb.RenewLeaseRequest, context: Context
@@ -68,6 +79,9 @@ class Work(WorkServiceServicer):
     ) -> pb.BatchSubmitGroupsResponse:
         async with handling(context):
             check_team(request.parent)
+            require(
+                len(request.requests) <= _GROUPS_AT_ONCE, f"give at most {_GROUPS_AT_ONCE:,} groups"
+            )
             refusals = await self._submit(request.requests)
             return pb.BatchSubmitGroupsResponse(statuses=map(to_status, refusals))
 
@@ -76,51 +90,51 @@ class Work(WorkServiceServicer):
     ) -> pb.ReleaseLeaseResponse:
         async with handling(context):
             lease = _checked(request.lease)
+            if request.mistake and request.error and await self._store.is_unproven(lease):
+                await self._state.finish(
+                    lease.run, "", "failed", error=request.error[: 2**15], user_error=True
+                )
             stored = await self._store.release(lease, failed=bool(request.error))
             if stored is not None:
-                await self._give_up(lease, stored, request.error)
+                await self._give_up(lease, stored, request.error[: 2**15])
             return pb.ReleaseLeaseResponse()
 
-    async def _claim(self, request: pb.ClaimGroupsRequest) -> list[pb.Claim]:
-        responses: list[pb.Claim] = []
+    async def AppendLogs(
+        self, request: pb.AppendLogsRequest, context: Context
+    ) -> pb.AppendLogsResponse:
+        async with handling(context):
+            require(len(request.lines) <= LINES_AT_ONCE, f"give at most {LINES_AT_ONCE} lines")
+            await self._store.log(
+                check_run(request.run), [line[:LINE_CHARACTERS] for line in request.lines]
+            )
+            return pb.AppendLogsResponse()
+
+    async def _lease(self, request: pb.ClaimGroupsRequest) -> list[ClaimedSlot]:
+        slots: list[ClaimedSlot] = []
         runs = await self._store.active_runs(request.parent)
         random.shuffle(runs)  # So that no run is always served first.
         for run in runs:
-            if (room := request.limit - len(responses)) == 0:
-                break
-            if not (
-                claims := await self._store.claim(run, request.stage, room, request.lease_seconds)
-            ):
-                continue
-            plan = await self._state.plan(run)
-            for claim in claims:
-                try:
-                    stored = await plan.spill.unpacked(claim.stored)
-                except FileNotFoundError:
-                    await self._store.forget(
-                        run, claim.lease.slot, claim.stored.SerializeToString()
-                    )
-                    continue
-                if claim.expiries >= MAX_EXPIRIES:
-                    reason = f"{claim.expiries} workers in a row vanished while they held it"
-                    await self._give_up(claim.lease, stored, reason)
-                    continue
-                group = plan.group_for(claim.lease, stored)
-                # Each attempt at sampling begins a trace, which then travels in the group.
-                attributes = {"groupmesh.run": run, "groupmesh.slot": group.slot}
-                with tracing.span(
-                    f"claim to {QUEUES[request.stage]}", group.traceparent, attributes
-                ) as span:
-                    group.traceparent = group.traceparent or span.traceparent
-                responses.append(
-                    pb.Claim(
-                        lease=claim.lease,
-                        group=group,
-                        policy=claim.policy,
-                        config_json=plan.config_json,
-                    )
-                )
-        return responses
+            if room := request.limit - len(slots):
+                slots += await self._store.claim(run, request.stage, room, request.lease_seconds)
+        return slots
+
+    async def _claim(self, plan: RunPlan, slot: ClaimedSlot) -> pb.Claim | None:
+        lease = slot.lease
+        try:
+            stored = await plan.spill.unpacked(slot.stored)
+        except FileNotFoundError:
+            await self._store.forget(lease.run, lease.slot, slot.stored.SerializeToString())
+            return None
+        if slot.expiries >= MAX_EXPIRIES:
+            reason = f"{slot.expiries} workers in a row vanished while they held it"
+            await self._give_up(lease, stored, reason)
+            return None
+        group = plan.group_for(lease, stored)
+        # Each attempt at sampling begins a trace, which then travels in the group.
+        attributes = {"groupmesh.run": lease.run, "groupmesh.slot": group.slot}
+        with tracing.span(f"claim to {QUEUES[lease.stage]}", group.traceparent, attributes) as span:
+            group.traceparent = group.traceparent or span.traceparent
+        return pb.Claim(lease=lease, group=group, policy=slot.policy, config_json=plan.config_json)
 
     async def _submit(self, requests: Sequence[pb.SubmitGroupRequest]) -> list[Refusal | None]:
         """Each run's groups are stored by one script, and so wait for the disk once."""
@@ -132,7 +146,9 @@ class Work(WorkServiceServicer):
                 lease = _checked(request.lease)
                 if lease.run not in plans:
                     plans[lease.run] = await self._state.plan(lease.run)
-                destination, group = (plan := plans[lease.run]).route(lease, request.group)
+                route = partial((plan := plans[lease.run]).route, lease, request.group)
+                is_bulky = request.ByteSize() > _MESSAGE_BYTES or index % 256 == 255
+                destination, group = await in_thread(route) if is_bulky else route()
                 packed = await plan.spill.packed(lease.slot, group)
                 routed[lease.run][index] = lease, destination, packed
             except REFUSALS as error:

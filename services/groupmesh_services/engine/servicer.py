@@ -57,7 +57,8 @@ class EngineServicer(ManyServicer, EngineServiceServicer):
         while True:
             await asyncio.sleep(1)
             try:
-                await self._engine.status()
+                async with asyncio.timeout(2):
+                    await self._engine.status()
             except GroupmeshError:
                 raise
             except Exception:
@@ -95,6 +96,7 @@ class EngineServicer(ManyServicer, EngineServiceServicer):
         _REQUESTS.set(status.requests)
         _CACHE_USE.set(status.cache_use)
         status.asleep, status.model = self._policies.asleep, self._config.model
+        status.context_length = self._context
         status.policies[:] = self._policies.uris
         return pb.GetStatusResponse(status=status)
 
@@ -161,7 +163,7 @@ class EngineServicer(ManyServicer, EngineServiceServicer):
         )
         for tokens in (ids, request.policy.probe.token_ids):
             require(
-                not tokens or (min(tokens) >= 0 and max(tokens) < self._vocabulary),
+                not tokens or (min(listed := tokens[:]) >= 0 and max(listed) < self._vocabulary),
                 f"token ids must be from 0 to {self._vocabulary - 1}",
             )
         require(

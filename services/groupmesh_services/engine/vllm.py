@@ -31,6 +31,7 @@ from groupmesh.vision.catalogue import TEXT_ONLY, family_of
 from groupmesh_services.engine.policies import is_adapter
 from groupmesh_services.engine.vllm_images import VllmImages
 from groupmesh_services.engine.vllm_process import VllmProcess, adapted_layers, adapts_output_layer
+from groupmesh_services.engine.vllm_watch import until_frozen
 
 log = logging.getLogger(__name__)
 # The first has been run. The routes and flags of the last have been compared with it.
@@ -57,6 +58,8 @@ class VllmEngine(Engine):
         )
         # What vLLM should report as its weights. None until they have been replaced.
         self._version: str | None = None
+        self._deadline, self._requests = config.recovery.deadline, 0
+        self._frozen: asyncio.Task[str] | None = None
 
     async def start(self) -> None:
         key = os.path.expandvars(self._settings.api_key or "")
@@ -85,6 +88,9 @@ class VllmEngine(Engine):
             await self._check_server()
         except Refusal as refusal:
             raise UserError(f"engine: {refusal}. docs/engines.md says how to start vLLM") from None
+        if self._process:
+            signs = self._metrics, lambda: self._requests > 0, self._process.is_stopped
+            self._frozen = asyncio.create_task(until_frozen(*signs, self._deadline))
 
     async def _check_server(self) -> None:
         served = {entry["id"]: entry for entry in (await self._call("/v1/models"))["data"]}
@@ -137,6 +143,7 @@ class VllmEngine(Engine):
         body = self._body(request) | await self._image_fields(request)
         if streaming and self._version:  # A stream names its weights only at its end.
             self._check_version((await self._call("/weight_info")).get("weight_version"))
+        self._requests += 1
         try:
             async with self._http.post(f"{self._url}/inference/v1/generate", json=body) as reply:
                 if reply.status == 404 and is_adapter(request.policy):
@@ -163,13 +170,20 @@ class VllmEngine(Engine):
                 yield response
         except aiohttp.ClientError as error:
             raise Refusal(grpc.StatusCode.UNAVAILABLE, f"vLLM: {describe(error)}") from error
+        finally:
+            self._requests -= 1
+
+    async def _metrics(self) -> str:
+        async with self._http.get(f"{self._url}/metrics") as reply:
+            await _require_ok(reply)
+            return await reply.text()
 
     async def status(self) -> EngineStatus:
         if self._process:
             self._process.check()
-        async with self._http.get(f"{self._url}/metrics") as reply:
-            await _require_ok(reply)
-            gauges = {name: float(value) for name, value in _GAUGE.findall(await reply.text())}
+        if self._frozen and self._frozen.done():
+            raise GroupmeshError(self._frozen.result())
+        gauges = {name: float(value) for name, value in _GAUGE.findall(await self._metrics())}
         return EngineStatus(
             waiting=int(gauges.get("num_requests_waiting", 0)),
             cache_use=gauges.get("kv_cache_usage_perc", 0),
@@ -182,6 +196,8 @@ class VllmEngine(Engine):
         await self._call("/wake_up", {})
 
     async def close(self) -> None:
+        if self._frozen:
+            self._frozen.cancel()
         if hasattr(self, "_http"):
             await self._http.close()
         if self._process:

@@ -189,6 +189,15 @@ class VllmProcess:
         if self._process and (code := self._process.poll()) is not None:
             raise GroupmeshError(f"vLLM ended with exit code {code}")
 
+    def is_stopped(self) -> bool:
+        """Tells if a signal has stopped any of its processes."""
+        with suppress(psutil.Error):
+            if self._process:
+                parent = psutil.Process(self._process.pid)
+                family = parent, *parent.children(recursive=True)
+                return any(process.status() == psutil.STATUS_STOPPED for process in family)
+        return False
+
     async def stop(self) -> None:
         if self._process and self._process.poll() is None:
             with suppress(psutil.Error):

@@ -23,6 +23,7 @@ class Admission:
         self._queue: FairQueue[tuple[asyncio.Future[None], int]] = FairQueue(weights)
         self.open: Counter[str] = Counter()
         self.running = 0
+        self._weights, self._running_of = weights, Counter[str]()
 
     async def enter(self, team: str, tokens: int) -> None:
         """Waits for a place. If it returns, the caller must call `leave`."""
@@ -48,13 +49,25 @@ class Admission:
     def leave(self, team: str, unused_tokens: int) -> None:
         self.open[team] -= 1
         self.running -= 1
+        self._running_of[team] -= 1
         self._queue.charge(team, -unused_tokens)
         self.admit()
 
     def admit(self) -> None:
-        while self._queue and self.running < self._capacity():
+        while self._queue and (self.running < self._capacity() or self._is_owed_a_place()):
             team, (turn, tokens) = self._queue.pop()
             if not turn.cancelled():
                 self.running += 1
+                self._running_of[team] += 1
                 self._queue.charge(team, tokens)
                 turn.set_result(None)
+
+    def _is_owed_a_place(self) -> bool:
+        """The team that has had least need not wait for others' requests to end, up to its share
+        of the places. The engine then makes room for it."""
+        team, present = self._queue.first(), +self.open
+        if len(present) < 2 or not all(self._queue.is_behind(team, other) for other in present):
+            return False
+        weights = {name: self._weights.get(name, 1.0) for name in {team, *present}}
+        share = self._capacity() * weights[team] / sum(weights.values())
+        return self._running_of[team] + 1 <= share

@@ -4,9 +4,12 @@ An episode's tokens are recorded by the agent loop that holds its lease, and its
 worker. So a gateway keeps nothing, any replica will do, and a restart loses nothing.
 """
 
+import asyncio
 import hmac
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing, nullcontext, suppress
+from functools import partial
 
 import grpc
 from aiohttp import web
@@ -33,6 +36,8 @@ from groupmesh_services.server.apis.reading import bad, read_body
 _EPISODE = "ep-"
 _TRAIN = "Groupmesh-Train"
 _CHANNELS = 4096
+# A team's bodies above this size are read a few at a time.
+_LARGE_BYTES = 2**18
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
@@ -43,6 +48,9 @@ class Endpoint(EndpointServiceServicer):
         """Replicas must share the `secret`."""
         self._secret, self.base_url, self._guard, self._latest = secret, base_url, guard, latest
         self._workers: LRUCache[str, ChatServiceStub] = LRUCache(_CHANNELS)
+        self._reading: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            partial(asyncio.Semaphore, 4)
+        )
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -86,14 +94,18 @@ class Endpoint(EndpointServiceServicer):
         who = None if worker else await self._guard.identify(f"Bearer {key}")
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
-        given = read_body(body := await request.read())
+        is_small = request.content_length is not None and request.content_length < _LARGE_BYTES
+        sender = who.team.name if who else key.split("-")[1]
+        async with nullcontext() if is_small else self._reading[sender]:
+            given = read_body(body := await request.read())
         streams = request.path in apis.SAMPLING and given.get("stream") is True
         if worker:
             parts = _from_worker(worker, _passed_on(request, key, body), streams)
         else:
             assert who
             trace = headers.get("traceparent", "")
-            parts = (await self._latest.answer(who, key, request.path, given, trace)).read()
+            answer = await self._latest.answer(who, key, request.path, given, len(body), trace)
+            parts = answer.read()
         async with aclosing(parts):
             first = await anext(parts)
             if not streams:

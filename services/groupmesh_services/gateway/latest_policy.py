@@ -1,10 +1,10 @@
 """Chat with a run's latest weights, for a team's key. Nothing is recorded."""
 
-import asyncio
 import itertools
 import json
 import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -24,11 +24,13 @@ from groupmesh.agents.record import (
 )
 from groupmesh.agents.replies import Question, Reply
 from groupmesh.config import Config
+from groupmesh.errors import UserError
 from groupmesh.models.chat import ChatFormat, keep_torch_out
 from groupmesh.models.files import locate_model, model_limits
 from groupmesh.protocol.seeds import derive_seed
 from groupmesh.server.access import Caller
 from groupmesh.server.statuses import Refusal
+from groupmesh.server.threads import in_thread
 from groupmesh.tools.dialect import Dialect
 from groupmesh.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from groupmesh.v1.runs_pb2 import GetRunRequest, ListRunsRequest
@@ -41,8 +43,11 @@ from groupmesh_services.server.apis.exchange import Call, Exchange, Setting
 from groupmesh_services.server.apis.reading import bad, out_of_room
 
 _DEFAULT_CONTEXT = 8192
-# No text has more characters than this for each token, so a longer one need not be encoded.
-_CHARACTERS_PER_TOKEN = 64
+# Text has about 4 characters a token. With more than this for each token of the context, it is
+# refused without being encoded. JSON may spell a character with 6 bytes.
+_CHARACTERS_PER_TOKEN, _SPARE_BYTES = 16, 2**18
+# A longer body is read and encoded in a thread.
+_SHORT_BYTES = 2**12
 
 
 @lru_cache(maxsize=16)
@@ -68,7 +73,7 @@ class LatestPolicy:
         return [run.name.rpartition("/")[2] for run in listed.runs]
 
     async def answer(
-        self, who: Caller, token: str, path: str, given: dict[str, Any], traceparent: str
+        self, who: Caller, token: str, path: str, given: dict[str, Any], size: int, traceparent: str
     ) -> Answer:
         name = given.get("model")
         if not self._stub or not isinstance(name, str) or not name.isascii():
@@ -82,15 +87,24 @@ class LatestPolicy:
         config = Config.model_validate_json(run.config_json)
         if config.chat_template:  # It is the team's code, and this is a shared service.
             raise bad("model", "a run with its own chat_template is served only in episodes")
-        chat, context = await asyncio.to_thread(
+        chat, context = await in_thread(
             _tokenizer, config.model, config.model_revision, json.dumps(config.chat_template_kwargs)
         )
 
-        async def read() -> Exchange:
-            return apis.ROUTES[path](given, Setting(name))
-
         generate = partial(self._generate, who, traceparent)
-        return Answer(path, read, _ServedRun(config, run.policy, chat, context, generate))
+        served = _ServedRun(config, run.policy, chat, context, generate)
+
+        def checked() -> Exchange:
+            if size > 6 * _CHARACTERS_PER_TOKEN * context + _SPARE_BYTES:
+                raise out_of_room(f"the model's context is {context} tokens")
+            exchange = apis.ROUTES[path](given, Setting(name))
+            served.check(exchange.call, must_fit=path in apis.SAMPLING)
+            return exchange
+
+        async def read() -> Exchange:
+            return checked() if size < _SHORT_BYTES else await in_thread(checked)
+
+        return Answer(path, read, served)
 
     async def _generate(
         self, who: Caller, traceparent: str, request: GenerateRequest, watch: Watch | None
@@ -134,10 +148,19 @@ class _ServedRun:
     async def count_tokens(self, call: Call) -> int:
         return self._conversations(call).count_tokens(Question(call.messages, call.tools))
 
+    def check(self, call: Call, must_fit: bool) -> None:
+        """Encodes the prompt, which the chat format then remembers for `reply`."""
+        too_long = out_of_room(f"the model's context is {self.context} tokens")
+        text = json.dumps([call.messages, call.tools], ensure_ascii=False)
+        if len(text) > self.context * _CHARACTERS_PER_TOKEN:
+            raise too_long
+        with suppress(UserError):  # `reply` says so in the API's own words.
+            count = self._conversations(call).count_tokens(Question(call.messages, call.tools))
+            if must_fit and count >= self.context:
+                raise too_long
+
     def _conversations(self, call: Call, choice: int = 0) -> Conversations:
         chat, context = self.chat, self.context
-        if sum(len(m["content"]) for m in call.messages) > context * _CHARACTERS_PER_TOKEN:
-            raise out_of_room(f"the model's context is {context} tokens")
         most = min(call.max_tokens or self.config.rollout.response_length, context)
         first = GenerateRequest(
             seed=secrets.randbits(62),

@@ -51,6 +51,14 @@ class Pool:
         self.changed = asyncio.Event()
         self._check_timeout = check_timeout
 
+    def context_length(self, model: str) -> float:
+        """Returns the longest that an engine for the model has, if all of them have said."""
+        statuses = (member.state.status for member in self.members.values())
+        lengths = (
+            s.context_length or math.inf for s in statuses if not model or s.model in (model, "")
+        )
+        return max(lengths, default=math.inf)
+
     def add(self, address: str, token: str | None = None) -> None:
         """Calls to the engine carry the token, or else the gateway's own."""
         if address not in self.members:

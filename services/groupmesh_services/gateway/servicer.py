@@ -26,6 +26,8 @@ from groupmesh_services.server.resuming import go_on_after
 MAX_NAME_CHARACTERS = 512
 MAX_REQUESTS = 65536
 _ATTEMPTS = 4
+# A token of context costs an engine about this much of one that is sampled.
+_CONTEXT_COST = 0.25
 _WAIT_FOR_AN_ENGINE_SECONDS = 2
 _ENGINE_FAULTS = (
     StatusCode.UNAVAILABLE,
@@ -48,6 +50,7 @@ class _Relay:
     traceparent: str
     deadline: float | None
     sampled: int = 0
+    was_refused: bool = False
     last: GenerateResponse | None = None
 
 
@@ -84,6 +87,7 @@ class Gateway(ManyServicer):
     def charge_to(self, who: Caller, request: GenerateRequest) -> None:
         """Engines go by the request's team to keep caches and weights apart."""
         request.team = team = who.team.name
+        request.team_weight = who.team.weight
         if team:
             self._weights[team], self._quotas[team] = who.team.weight, who.team.max_requests
         if request.policy.run:
@@ -94,6 +98,7 @@ class Gateway(ManyServicer):
             longest = max(len(request.session), len(request.group), len(request.engine))
             require(longest <= MAX_NAME_CHARACTERS, "session, group or engine is too long")
             require(0 <= request.group_size <= 4096, "group_size must be from 0 to 4,096")
+            _check_lengths(request)
             self.charge_to(caller(), request)
             remaining = context.time_remaining()
             deadline = None if remaining is None else time.monotonic() + remaining
@@ -108,13 +113,23 @@ class Gateway(ManyServicer):
         with tracing.span(f"text_completion {request.model}", traceparent) as span:
             lane = await self._lane_for(request)
             relay = _Relay(request, lane.pool, write, span.traceparent, deadline)
-            await lane.admission.enter(team, most + min(max(request.prompt_logprobs, 0), context))
+            limit = lane.pool.context_length(request.model)
+            require(
+                context < limit,
+                f"the prompt has {context} tokens, and the model's context is {limit}",
+            )
+            scored = min(max(request.prompt_logprobs, 0), context)
+            await lane.admission.enter(team, most + scored + int(_CONTEXT_COST * context))
             try:
                 await self._relay(relay)
+            except Refusal:
+                relay.was_refused = not relay.sampled
+                raise
             finally:
-                lane.admission.leave(team, most - relay.sampled)
                 cached = relay.last.cached_tokens if relay.last else 0
-                self.meter.add(team, context, cached, relay.sampled)
+                lane.admission.leave(team, most - relay.sampled + int(_CONTEXT_COST * cached))
+                if not relay.was_refused:
+                    self.meter.add(team, context, cached, relay.sampled)
             assert relay.last
             stopped = relay.last.finish_reason == FINISH_REASON_STOP
             span.set(
@@ -198,3 +213,16 @@ class Gateway(ManyServicer):
             member.streams.discard(stream)
             stream.cancel()
         raise failure
+
+
+def _check_lengths(request: GenerateRequest) -> None:
+    """Bounds all that an engine would walk through, the prompt aside."""
+    lists = {
+        "stop_token_ids": (request.stop_token_ids, 1024),
+        "media": (request.media, 4096),
+        "model": (request.model, 4096),
+        "policy.uri": (request.policy.uri, 4096),
+        "policy.probe": (request.policy.probe.token_ids, 2**17),
+    }
+    for name, (given, most) in lists.items():
+        require(len(given) <= most, f"{name} is longer than {most:,}")

@@ -20,7 +20,7 @@ def _without_revision(config_json: str) -> str:
 
 async def main() -> None:
     parser = argument_parser(__doc__)
-    add_worker_arguments(parser)
+    add_worker_arguments(parser, capacity=256)
     arguments = parser.parse_args()
     rubrics = RunCache(
         lambda config: Rubric.start(config, arguments.gateway),

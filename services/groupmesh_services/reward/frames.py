@@ -1,13 +1,16 @@
 """The pipe between the service and a scoring process: a length, then that many bytes.
 
 The service sends the term as JSON, and is told as JSON whether it loaded. Then each batch is a
-count and a group size, followed by its ScoreRequests, and is answered with one Reward for each.
+list of tags and a group size, followed by each tag's ScoreRequests. Each group is answered with
+its tag and its Rewards, in any order. The tag 0 says that the process can take another batch.
 """
 
 import asyncio
 import struct
 from typing import BinaryIO
 
+#: Groups that one process has open, past which it is sent no batch.
+MOST_WAITING = 1024
 _LENGTH = struct.Struct("!I")
 
 

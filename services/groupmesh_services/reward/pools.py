@@ -16,7 +16,7 @@ from groupmesh.v1.reward_pb2_grpc import RewardServiceStub
 from groupmesh.v1.types_pb2 import Reward
 from groupmesh_services.reward.batcher import Batcher, Pending
 from groupmesh_services.reward.loading import load_scorer
-from groupmesh_services.reward.process import ProcessLost, ScoringProcess
+from groupmesh_services.reward.process import ScoringProcess
 from groupmesh_services.reward.scorers.scorer import RunFacts
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,9 @@ class ProcessPool(_Pool):
 
     def __init__(self, term: RewardTerm, settings: Scoring, run: RunFacts) -> None:
         super().__init__(settings, settings.workers)
-        self._processes = [ScoringProcess(term, settings, run) for _ in range(settings.workers)]
+        self._processes = [
+            ScoringProcess(term, settings, run, self._after_loss) for _ in range(settings.workers)
+        ]
 
     async def start(self) -> None:
         await rpc.gather(process.start() for process in self._processes)
@@ -76,28 +78,27 @@ class ProcessPool(_Pool):
             try:
                 await process.start()  # A replacement starts now, not when work comes.
                 batch = await self._batcher.take(spread=not process.batched)
-                await process.start()  # It may have died while idle.
                 await self._score(process, batch)
             except (UserError, OSError) as error:
                 # The file no longer loads. Callers get that as the reason, and nobody waits.
                 _fail(batch or await self._batcher.take(), str(error))
 
     async def _score(self, process: ScoringProcess, batch: list[Pending]) -> None:
-        answered, size, rewards = 0, len(batch[0].requests), []
-        try:
-            async for reward in process.score(_requests(batch), size):
-                rewards.append(reward)
-                if len(rewards) == size:
-                    batch[answered].answer(rewards)
-                    answered, rewards = answered + 1, []
-        except ProcessLost as lost:
-            log.warning("replacing a scoring process: %s", lost)
-            rest = batch[answered:]
-            if len(rest) == 1 or not process.batched:
-                _fail([rest.pop(0)], str(lost))
-            for pending in rest:
-                pending.suspect = process.batched
-            self._batcher.put_back(rest)
+        if is_suspect := batch[0].suspect:  # It has the process to itself.
+            await process.drain()
+        await process.start()  # It may have died while idle.
+        await process.score(batch)
+        if is_suspect:
+            await process.drain()
+
+    def _after_loss(self, process: ScoringProcess, rest: list[Pending], reason: str) -> None:
+        log.warning("replacing a scoring process: %s", reason)
+        is_unclear = process.batched or process.overlaps
+        if len(rest) == 1 or not is_unclear:
+            _fail([rest.pop(0)], reason)
+        for pending in rest:
+            pending.suspect = is_unclear
+        self._batcher.put_back(rest)
 
 
 class InProcess(_Pool):

@@ -14,10 +14,12 @@ from grpc import StatusCode
 
 from groupmesh import rpc
 from groupmesh.errors import describe
+from groupmesh.server.sizes import MAX_GENERATE_BYTES
 from groupmesh.server.statuses import (
     REFUSALS,
     Context,
     Refusal,
+    as_status,
     refusal_for,
     to_error,
     to_status,
@@ -32,6 +34,8 @@ log = logging.getLogger(__name__)
 _SHARED_SECONDS, _LATEST_START_SECONDS = 1.0, 10.0
 # What a message may have around its one call.
 _FRAMING_BYTES = 16
+# After starting so many calls, a stream lets the others have the event loop.
+_CALLS_AT_ONCE = 64
 _ENDED_EARLY = Refusal(StatusCode.UNAVAILABLE, "the stream ended early")
 
 
@@ -65,7 +69,10 @@ class ManyServicer(GenerationServiceServicer):
 
         async def read() -> None:
             while (message := await context.read()) is not grpc.aio.EOF:
-                for call in message.calls:
+                for count, call in enumerate(message.calls, 1):
+                    if count % _CALLS_AT_ONCE == 0:
+                        await asyncio.sleep(0)
+                        await outbox.room()
                     if earlier := running.pop(call.id, None):
                         earlier.cancel()
                     if call.HasField("request"):
@@ -80,7 +87,8 @@ class ManyServicer(GenerationServiceServicer):
                 await context.write(pb.GenerateManyResponse(replies=replies))
 
         try:
-            await rpc.gather([read(), write()])
+            async with as_status(context):
+                await rpc.gather([read(), write()])
         finally:
             for task in running.values():
                 task.cancel()
@@ -185,7 +193,7 @@ class _Stream:
 
     def start(self, call: pb.CallRequest) -> Call:
         replies = self._open[call.id] = asyncio.Queue()
-        if (size := call.ByteSize()) > rpc.MAX_MESSAGE_BYTES - _FRAMING_BYTES:
+        if (size := call.ByteSize()) > MAX_GENERATE_BYTES - _FRAMING_BYTES:
             self._fail(call.id, Refusal(StatusCode.INVALID_ARGUMENT, "the request is too large"))
         else:
             self._outbox.put(call, size)

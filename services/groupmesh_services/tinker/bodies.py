@@ -1,16 +1,25 @@
 """The JSON bodies of Tinker's requests. A key that is not declared here has to be empty."""
 
 import json
+import re
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from groupmesh.config.algorithm import MAX_TOP_LOGPROBS
 from groupmesh.config.section import KeyProblem, first_problem
 from groupmesh.errors import UserError
 
 Id = Annotated[str, Field(pattern="^[a-z0-9][a-z0-9-]{0,39}$")]
-ModelId = Annotated[str, Field(pattern="^[a-z0-9][a-z0-9-]{0,62}$")]
+
+
+def plain_id(given: Any) -> Any:
+    """The SDK names a model that it loads SESSION:train:NUMBER, which no run can be called."""
+    match = isinstance(given, str) and re.fullmatch("(.{1,60}):train:([0-9]{1,9})", given)
+    return f"{match[1]}-{int(match[2]):06}" if match else given
+
+
+ModelId = Annotated[str, Field(pattern="^[a-z0-9][a-z0-9-]{0,62}$"), BeforeValidator(plain_id)]
 Number = Annotated[int, Field(ge=0, lt=2**62)]
 Token = Annotated[int, Field(ge=0, lt=2**31)]
 Short = Annotated[str, Field(max_length=1000)]

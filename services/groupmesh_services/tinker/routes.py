@@ -1,6 +1,5 @@
 """The routes under /api/v1. The SDK retries 408, 409, 429 and 5xx, so lasting errors are others."""
 
-import asyncio
 import re
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine
@@ -17,6 +16,7 @@ from groupmesh.errors import UserError
 from groupmesh.server.access import Guard
 from groupmesh.server.http_routes import HTTP_STATUS
 from groupmesh.server.statuses import REFUSALS, Refusal, refusal_for, require
+from groupmesh.server.threads import in_thread
 from groupmesh.v1 import adapters_pb2 as pb
 from groupmesh.v1.adapters_pb2_grpc import AdapterServiceStub
 from groupmesh.v1.teams_pb2 import ROLE_MEMBER, ROLE_WORKER
@@ -125,7 +125,7 @@ class Routes:
         return self._promise(client, f"{training.model_id_of(body)}:0", 0, work)
 
     async def _info(self, client: Client, request: web.Request) -> Json:
-        model_id = f"{(await _json(request)).get('model_id')!s:.80}"
+        model_id = bodies.plain_id(f"{(await _json(request)).get('model_id')!s:.80}")
         for adapter in await _keep(client, model_id):
             if adapter.name == client.adapter(model_id):
                 name = {"model_name": self._base.model}
@@ -141,9 +141,10 @@ class Routes:
         require(is_plain, "forward_backward takes protobuf, as tinker 0.43 sends it")
         content = await request.read()
         try:
-            batch = await asyncio.to_thread(TinkerBatch.FromString, content)
+            batch = await in_thread(TinkerBatch.FromString, content)
         except DecodeError:
             raise UserError("the body is not a batch") from None
+        batch.model_id = bodies.plain_id(batch.model_id)
         work = partial(training.forward_backward, client, batch)
         turn = {"model_id": batch.model_id, "seq_id": batch.seq_id}
         return self._in_turn(client, turn, 3 * len(content), work, not batch.forward_only)
@@ -218,7 +219,7 @@ class Routes:
         return {"sampler_id": session, "base_model": self._base.model}
 
     async def _sample(self, client: Client, request: web.Request) -> Json:
-        body = await asyncio.to_thread(bodies.Sample.of, await _json(request))
+        body = await in_thread(bodies.Sample.of, await _json(request))
         length, context = (
             sum(len(chunk.tokens) for chunk in body.prompt.chunks),
             self._sampler.context,
@@ -236,7 +237,7 @@ class Routes:
         return promise | {"sample_sequence_ids": [f"{name}/{n}" for n in range(body.num_samples)]}
 
     async def _describe_run(self, client: Client, request: web.Request) -> Json:
-        if not (states := await client.states(run := request.match_info["run"])):
+        if not (states := await client.states(run := _run_of(request))):
             raise Refusal(grpc.StatusCode.NOT_FOUND, f"{run} has no saved state")
         lasts = {
             f"last_{'sampler_' * (not s.has_optimizer)}checkpoint": _checkpoint(s) for s in states
@@ -246,12 +247,12 @@ class Routes:
         return about | shape | lasts | {"last_request_time": _time(states[-1].created)}
 
     async def _list_checkpoints(self, client: Client, request: web.Request) -> Json:
-        return {
-            "checkpoints": list(map(_checkpoint, await client.states(request.match_info["run"])))
-        }
+        return {"checkpoints": list(map(_checkpoint, await client.states(_run_of(request))))}
 
     async def _delete_checkpoint(self, client: Client, request: web.Request) -> Json:
-        state = await client.state("tinker://{run}/{checkpoint}".format_map(request.match_info))
+        state = await client.state(
+            f"tinker://{_run_of(request)}/{request.match_info['checkpoint']}"
+        )
         await client.call("DeleteState", pb.DeleteStateRequest(name=state.name))
         return {}
 
@@ -281,6 +282,10 @@ async def _json(request: web.Request) -> Json:
 async def _keep(client: Client, start: str, drop: bool = False) -> list[pb.Adapter]:
     request = pb.KeepAdaptersRequest(prefix=client.adapter(start), drop=drop)
     return list((await client.trainer.KeepAdapters(request, metadata=client.metadata)).adapters)
+
+
+def _run_of(request: web.Request) -> str:
+    return str(bodies.plain_id(request.match_info["run"]))
 
 
 def _time(seconds: float) -> str:

@@ -1,6 +1,5 @@
 """Tinker's models are the shared trainer's adapters, and its `seq_id` is their `sequence`."""
 
-import asyncio
 import math
 import secrets
 from collections.abc import Awaitable, Callable
@@ -10,6 +9,7 @@ from typing import Any
 import grpc
 
 from groupmesh.server.statuses import REFUSALS, Refusal, require
+from groupmesh.server.threads import in_thread
 from groupmesh.v1 import adapters_pb2 as pb
 from groupmesh.v1.tinker_pb2 import TinkerBatch, TinkerOutput
 from groupmesh_services.tinker import bodies
@@ -67,10 +67,10 @@ async def in_turn(
 
 async def forward_backward(client: Client, batch: TinkerBatch) -> TinkerOutput:
     request = pb.ForwardRequest() if batch.forward_only else pb.ForwardBackwardRequest()
-    await asyncio.to_thread(to_request, batch, request)
+    await in_thread(to_request, batch, request)
     verb = "Forward" if batch.forward_only else "ForwardBackward"
     response = await client.verb(verb, batch.model_id, batch.seq_id, request)
-    return await asyncio.to_thread(to_output, response.logprobs, response.metrics)
+    return await in_thread(to_output, response.logprobs, response.metrics)
 
 
 async def optim_step(client: Client, given: Json) -> Json:

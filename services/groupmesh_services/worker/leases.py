@@ -12,13 +12,14 @@ import grpc
 from prometheus_client import Counter
 
 from groupmesh import rpc
-from groupmesh.process import tracing
+from groupmesh.process import run_logs, tracing
 from groupmesh.protocol.narration import word
 from groupmesh.server.statuses import refusal_for, to_error, to_status
 from groupmesh.v1 import work_pb2 as work
 from groupmesh.v1.status_pb2 import Status
 from groupmesh.v1.work_pb2_grpc import WorkServiceStub
 from groupmesh_services.server.outbox import Outbox
+from groupmesh_services.worker.run_cache import SetupError
 
 log = logging.getLogger(__name__)
 _WAIT_SECONDS = 5
@@ -37,7 +38,8 @@ def queue_jobs(
     return [
         LeaseWorker(
             stub, arguments.team, stage, fill, arguments.lease_seconds, arguments.capacity
-        ).run()
+        ).run(),
+        run_logs.keep_sending(stub, "reward" if stage == work.STAGE_SCORE else "agent-loop"),
     ]
 
 
@@ -78,7 +80,7 @@ class LeaseWorker:
             await asyncio.gather(*tasks, submitting, return_exceptions=True)
 
     async def _hold(self, claim: work.Claim) -> None:
-        lease = claim.lease
+        run_logs.current_run.set((lease := claim.lease).run)
         job = asyncio.create_task(self._complete(claim))
         try:
             while not (await asyncio.wait([job], timeout=lease.seconds / 3))[0]:
@@ -106,9 +108,9 @@ class LeaseWorker:
             reason = rpc.reason_for(error)
             _GROUPS.labels(self.team, stage, "failed").inc()
             log.warning("slot %d of %s failed: %s", lease.slot, lease.run, reason)
-            await rpc.call(
-                self.stub.ReleaseLease, work.ReleaseLeaseRequest(lease=lease, error=reason)
-            )
+            release = work.ReleaseLeaseRequest(lease=lease, error=reason)
+            release.mistake = isinstance(error, SetupError)
+            await rpc.call(self.stub.ReleaseLease, release)
 
     async def _submit(self, request: work.SubmitGroupRequest) -> None:
         outcome: asyncio.Future[Status] = asyncio.get_running_loop().create_future()

@@ -21,6 +21,10 @@ from groupmesh.v1.runs_pb2_grpc import RunServiceStub
 _IDLE_SECONDS = 1800
 
 
+class SetupError(UserError):
+    """A config's code or settings do not load."""
+
+
 class Closes(Protocol):
     async def close(self) -> None: ...
 
@@ -28,13 +32,13 @@ class Closes(Protocol):
 T = TypeVar("T", bound=Closes)
 
 
-def add_worker_arguments(parser: argparse.ArgumentParser) -> None:
+def add_worker_arguments(parser: argparse.ArgumentParser, capacity: int = 64) -> None:
     parser.add_argument("--coordinator", help="host:port; without it, no queue is served")
     parser.add_argument("--team", default="local", help="whose runs to work on")
     parser.add_argument("--config", type=Path, help="a JSON config, for requests that name no run")
     parser.add_argument("--gateway", help="host:port")
     parser.add_argument("--lease-seconds", type=float, default=30, help="how long a claim lasts")
-    parser.add_argument("--capacity", type=int, default=64, help="groups to work on at once")
+    parser.add_argument("--capacity", type=int, default=capacity, help="groups to work on at once")
 
 
 def worker_guard(arguments: argparse.Namespace) -> Guard:
@@ -107,5 +111,8 @@ class RunCache(Generic[T]):
             async with self._building:
                 if key not in self._built:
                     await asyncio.to_thread(pull_uploads, config_json)
-                    self._built[key] = _Entry(await self._build(config_json))
+                    try:
+                        self._built[key] = _Entry(await self._build(config_json))
+                    except UserError as error:
+                        raise SetupError(str(error)) from error
         return self._built[key]

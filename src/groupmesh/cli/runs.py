@@ -10,6 +10,7 @@ import typer
 from groupmesh.cli.options import Address, ConfigFile, Overrides, print_json
 from groupmesh.cli.remote import call_teams, connect, print_message
 from groupmesh.errors import GroupmeshError, UserError
+from groupmesh.formats.terminal import printable
 
 log = logging.getLogger(__name__)
 app = typer.Typer(
@@ -63,9 +64,11 @@ def watch(run: RunName, address: Address, team: Team = None) -> None:
     from groupmesh.local.progress import step_line
     from groupmesh.v1.runs_pb2 import RUN_STATE_PENDING, RUN_STATE_SUCCEEDED
 
-    shown = 0
+    shown, said = 0, ""
     for state in connect(address, team).watch(run):
-        if state.state == RUN_STATE_PENDING:
+        if state.waiting and state.waiting != said:
+            log.warning("The run waits: %s", said := state.waiting)
+        elif state.state == RUN_STATE_PENDING:
             log.info("Waiting for one of the team's trainer hosts")
         if state.metrics and state.step != shown:
             steps = Config.model_validate_json(state.config_json).trainer.steps
@@ -73,6 +76,18 @@ def watch(run: RunName, address: Address, team: Team = None) -> None:
     print_message(state, "config_json", "policy")
     if state.state != RUN_STATE_SUCCEEDED:
         raise (UserError if state.user_error else GroupmeshError)(state.error or "it was cancelled")
+
+
+@app.command()
+def logs(
+    run: RunName,
+    address: Address,
+    follow: Annotated[bool, typer.Option("--follow", help="Go on until the run ends.")] = False,
+    team: Team = None,
+) -> None:
+    """Print what the team's workers and trainers have logged about a run."""
+    for line in connect(address, team).logs(run, follow):
+        print(printable(line), flush=True)
 
 
 @app.command()

@@ -54,12 +54,21 @@ def up(
     tinker_port: Annotated[
         int, typer.Option(min=0, max=65535, help="That API's. 0 takes any.")
     ] = 0,
+    retain: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KIND=DAYS",
+            help="How long ended runs, or their checkpoints or media, are kept.",
+        ),
+    ] = None,
 ) -> None:
     """Start a mesh on loopback, with workers for each team and no run."""
     from groupmesh.local.up import Options, up
 
     ports = {"--port": port, "--http-port": http_port, "--tinker-port": tinker_port}
-    options = Options(settings or [], team or [], teacher or [], ports, storage, shared_trainer)
+    options = Options(
+        settings or [], team or [], teacher or [], ports, storage, shared_trainer, retain or []
+    )
     up(folder.absolute(), options, print_json)
 
 

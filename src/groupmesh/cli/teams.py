@@ -1,12 +1,13 @@
 """`groupmesh teams`: what an admin does on a shared mesh."""
 
 import logging
+import time
 from typing import Annotated, Literal
 
 import typer
 
 from groupmesh.cli.options import Address
-from groupmesh.cli.remote import call_teams, print_message
+from groupmesh.cli.remote import call_teams, connect, print_message
 from groupmesh.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,9 @@ def token(
     role: Role,
     address: Address,
     team: Annotated[str | None, typer.Option(help="For a member or a worker.")] = None,
+    days: Annotated[
+        float | None, typer.Option(min=1e-5, max=36500, help="Until it expires. Default: never.")
+    ] = None,
 ) -> None:
     """Print a new token. It cannot be shown again."""
     if bool(team) != (role in ("member", "worker")):
@@ -57,7 +61,11 @@ def token(
             f"--team: a token of role {role} " + ("takes none" if team else "needs one")
         )
     made = call_teams(
-        address, "CreateToken", team=team and f"teams/{team}", role=f"ROLE_{role.upper()}"
+        address,
+        "CreateToken",
+        team=team and f"teams/{team}",
+        role=f"ROLE_{role.upper()}",
+        ttl_seconds=round((days or 0) * 86400),
     )
     log.info("To revoke it: groupmesh teams revoke %s", made.token.id)
     print(made.secret)
@@ -67,3 +75,19 @@ def token(
 def revoke(token_id: str, address: Address) -> None:
     """Stop taking a token."""
     call_teams(address, "RevokeToken", id=token_id)
+
+
+@app.command()
+def audit(
+    address: Address,
+    days: Annotated[float, typer.Option(min=0, max=18000, help="How far back.")] = 30,
+) -> None:
+    """Print who did what, as a line of JSON each."""
+    from groupmesh.v1.teams_pb2 import ReadAuditRequest
+
+    client, request = (
+        connect(address, None),
+        ReadAuditRequest(since=int(time.time() - days * 86400)),
+    )
+    for response in client._call(lambda given: list(client._teams.ReadAudit(given)), request):
+        print(*response.entries, sep="\n")

@@ -68,6 +68,29 @@ class Rollout(Section):
     """Top-k sampling, before `top_p`. The trainer renormalises too. 0 keeps every token."""
     max_staleness: CountOrZero = 0
     """How many steps sampling may run ahead of training."""
+    take: Literal["in_order", "first_done"] = "in_order"
+    """Which groups a step trains. With `first_done`, a [slow group](speed.md#slow-groups) is
+    passed over, and trains in a later step."""
+    max_straggler_staleness: CountOrZero | None = None
+    """With `first_done`, a step waits for a group that would otherwise get staler than this.
+    Unset: `max_staleness` + 16."""
+
+    @property
+    def straggler_staleness(self) -> int:
+        given = self.max_straggler_staleness
+        return self.max_staleness + 16 if given is None else given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.take == "first_done" and not self.max_staleness:
+            raise KeyProblem(
+                "take", "has no groups to choose among. Set max_staleness to 1 or more"
+            )
+        if self.max_straggler_staleness is not None and self.take != "first_done":
+            raise KeyProblem("max_straggler_staleness", "would be ignored, as take is in_order")
+        if self.straggler_staleness < self.max_staleness:
+            raise KeyProblem("max_straggler_staleness", "must be at least max_staleness")
+        return self
 
 
 class Lora(Section):
@@ -283,6 +306,8 @@ class Config(RewardSettings):
             self.reward = [RewardTerm(name=REASONING_GYM if with_scorer else "agent")]
         if self.data.curriculum and not self.compares_rewards:
             raise KeyProblem("data.curriculum", "needs a method that compares a group's rewards")
+        if self.rollout.take == "first_done" and self.data.curriculum:
+            raise KeyProblem("rollout.take", "must be in_order under data.curriculum")
         if self.data.curriculum and self.algorithm.max_redraws:
             raise KeyProblem(
                 "data.curriculum",

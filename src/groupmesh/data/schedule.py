@@ -15,7 +15,16 @@ _HALF = Fraction(1, 2)
 class Schedule:
     """Gives each source its share of the slots, and each its own epochs."""
 
-    def __init__(self, rows: IndexedSnapshot, digest: str, seed: int, first_slot: int) -> None:
+    def __init__(
+        self,
+        rows: IndexedSnapshot,
+        digest: str,
+        seed: int,
+        first_slot: int,
+        carried: Sequence[int] = (),
+    ) -> None:
+        """The `carried` slots were passed over before these rows came, and get the first ones."""
+        self._carried = {slot: place for place, slot in enumerate(carried)}
         self._digest, self._seed, self._first_slot = digest, seed, first_slot
         self._rows = len(rows)
         self._sources: list[range] = []
@@ -30,7 +39,7 @@ class Schedule:
 
     def position(self, slot: int, draw: int = 0) -> int:
         """Returns the slot's row. A redraw stays with the slot's source."""
-        slot -= self._first_slot
+        slot = self._carried.get(slot, slot - self._first_slot)
         if not self._sources:
             return row_for_slot(self._digest, self._seed, self._rows, slot, draw)
         number, turn = source_for_slot(self._weights, slot)

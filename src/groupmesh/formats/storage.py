@@ -8,7 +8,7 @@ from typing import Any
 
 from groupmesh.errors import UserError
 
-FORMAT = 1
+FORMAT = 2
 
 
 def fsync(path: Path) -> None:

@@ -238,10 +238,10 @@ class Mesh:
             self.address[name := f"{team}.{role}"] = self._ports.reserve()
             arguments = f"--team={team}", f"--gateway={self.address['gateway']}", *self._queues
             start(name, self._service(role, name, *arguments), environment)
-        command = self._host(
-            f"{team}.agent_loop", f"{team}.reward", f"--team={team}", *self._shared_trainer()
-        )
         self._trainers.append(name := f"{team}.trainer")
+        self.metrics_address[name] = self._ports.reserve()
+        own = f"--team={team}", f"--http={self.metrics_address[name]}", *self._shared_trainer()
+        command = self._host(f"{team}.agent_loop", f"{team}.reward", *own)
         start(name, command, environment | _ON_LOOPBACK | _half_the_cores())
 
     def stop_trainers(self) -> None:

@@ -15,6 +15,7 @@ import grpc
 from groupmesh import rpc
 from groupmesh.config import Config
 from groupmesh.config.loading import validate
+from groupmesh.config.retention import retention_seconds
 from groupmesh.config.schema import Teacher
 from groupmesh.config.shared_engine import engine_config
 from groupmesh.demo import MODEL
@@ -44,11 +45,13 @@ class Options:
     ports: Mapping[str, int]
     storage: str
     shared_trainer: bool
+    retain: Sequence[str]
 
 
 def up(folder: Path, options: Options, emit: Callable[[Any], None]) -> None:
     """Serves until it is interrupted. The folder keeps teams, tokens and runs for the next time."""
     settings = [f"model={MODEL}", *options.settings]
+    retention_seconds(options.retain)
     config, addresses = engine_config(settings), _fixed(options.ports)
     takes_images = family_of(locate_model(config.model), config.vision.family) is not None
     shares = options.shared_trainer and bool(config.trainer.lora) and not takes_images
@@ -119,7 +122,13 @@ def _start(
     teachers = options.teachers
     coordinator = mesh.address["coordinator"]
     mesh.start_coordinator(
-        folder / "redis", storage, f"--models={config.model}", "--teachers", *teachers
+        folder / "redis",
+        storage,
+        f"--models={config.model}",
+        "--teachers",
+        *teachers,
+        "--retain",
+        *options.retain,
     )
     mesh.start_engines(config, storage, f"--coordinator={coordinator}", teachers=teachers)
     if options.shared_trainer:

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -88,8 +89,13 @@ class ChatFormat:
 
     def context(self, messages: Messages, tools: Sequence[Any] = ()) -> Context:
         return self._illustrated(
-            self.render(messages, tools), messages, lambda text: self.encode_rendered([text])[0]
+            self.render(messages, tools), messages, lambda text: list(self._encode_prompt(text))
         )
+
+    @cached_property
+    def _encode_prompt(self) -> Callable[[str], list[int]]:
+        """The samples of a group, and the choices of a request, have one prompt."""
+        return lru_cache(16)(lambda text: self.encode_rendered([text])[0])
 
     def encode_many(self, conversations: Sequence[Messages]) -> list[list[int]]:
         return self.encode_rendered([self.render(messages) for messages in conversations])

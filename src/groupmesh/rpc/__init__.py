@@ -2,8 +2,11 @@
 
 import asyncio
 import logging
+import math
 import os
+import time
 from collections.abc import Awaitable, Callable, Iterable
+from functools import lru_cache
 from typing import Any, TypeVar, cast
 
 import grpc
@@ -110,9 +113,15 @@ def is_outage(error: Any) -> bool:
     return error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
+@lru_cache(maxsize=64)
+def _warn_of_outage(reason: str, minute: int) -> None:
+    """Warns once a minute, however many calls wait."""
+    log.warning("still waiting for a service: %s", reason)
+
+
 async def outlast_outage(call: Callable[[], Awaitable[T]], *, busy_too: bool = False) -> T:
     """Repeats an idempotent call for as long as its server is unavailable."""
-    delay = 0.05
+    delay, warn_at = 0.05, time.monotonic() + 10
     while True:
         try:
             return await call()
@@ -122,6 +131,9 @@ async def outlast_outage(call: Callable[[], Awaitable[T]], *, busy_too: bool = F
                 raise
             if delay == 0.05:
                 log.debug("waiting for a service: %s", error.details())
+            elif not is_busy and time.monotonic() > warn_at:
+                warn_at = math.inf
+                _warn_of_outage(error.details() or "", int(time.monotonic() // 60))
         await asyncio.sleep(delay)
         delay = min(2 * delay, 0.5)
 

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
@@ -48,6 +50,7 @@ class ChatServer:
         self._http = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=aiohttp.ClientTimeout(total=600),
+            proxy=_proxy_for(url),
         )
 
     async def close(self) -> None:
@@ -95,6 +98,17 @@ class ChatServer:
             self._refused.add(key)
             return await self._post(body)
         raise ChatServerError(f"the chat server at {self._url}: {problem}", status)
+
+
+def _proxy_for(url: str) -> str | None:
+    """Follows HTTPS_PROXY and NO_PROXY. aiohttp's `trust_env` would also send ~/.netrc's
+    passwords, and a server on this machine to the proxy."""
+    parts = urlsplit(url)
+    is_local = (parts.hostname or "").startswith(("localhost", "127.", "::1"))
+    if is_local or proxy_bypass(parts.netloc):
+        return None
+    proxy = getproxies().get(parts.scheme)
+    return proxy if not proxy or "://" in proxy else f"http://{proxy}"
 
 
 def _asked(headers: Mapping[str, str]) -> float:

@@ -33,6 +33,10 @@ class Checkpoint:
         return path
 
     @property
+    def passed_over(self) -> list[int]:
+        return [int(slot) for slot in self.state.get("passed_over", ())]
+
+    @property
     def policy(self) -> PolicyVersion:
         return read_policy(self.folder / "weights")
 

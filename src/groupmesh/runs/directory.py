@@ -26,6 +26,8 @@ class RunDescription:
     changes: list[Change] = field(default_factory=list)
     #: The slot at which the first epoch of the present rows begins.
     first_slot: int = 0
+    #: The slots that had been passed over then.
+    carried: list[int] = field(default_factory=list)
 
 
 class RunDirectory:
@@ -58,7 +60,11 @@ class RunDirectory:
     def read(self) -> RunDescription:
         try:
             stored = read_manifest(self.description)
-            later = {key: stored[key] for key in ("code", "changes", "first_slot") if key in stored}
+            later = {
+                key: stored[key]
+                for key in ("code", "changes", "first_slot", "carried")
+                if key in stored
+            }
             config = Config.model_validate(stored["config"])
             return RunDescription(config, stored["dataset_digest"], **later)
         except (FileNotFoundError, NotADirectoryError):

@@ -38,12 +38,12 @@ def parse_record(file: BinaryIO, path: Path, key: str | None = "step") -> Iterat
             _warn_once(f"{path}, line {number}: is damaged, and is skipped")
             expected += 1
             continue
-        if counter and line[counter] > expected:
-            missing = f"{counter} {expected}" + f" to {line[counter] - 1}" * (
-                line[counter] > expected + 1
-            )
+        # A slot that was trained out of order has a `place` in the ledger besides.
+        place = line["place"] if type(line.get("place")) is int else line.get(counter, 0)
+        if counter and place > expected:
+            missing = f"{counter} {expected}" + f" to {place - 1}" * (place > expected + 1)
             _warn_once(f"{path}, line {number}: follows a gap, where {missing} is missing")
-        expected = line[counter] + 1 if counter else 0
+        expected = place + 1 if counter else 0
         yield line
 
 

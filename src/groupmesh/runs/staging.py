@@ -16,6 +16,7 @@ from groupmesh.formats.policies import read_policy
 from groupmesh.formats.storage import commit, fsync
 from groupmesh.media.sources import Folder
 from groupmesh.media.store import MediaStore
+from groupmesh.runs.checkpoints import checkpoint_at
 from groupmesh.runs.copying import copy_rows
 from groupmesh.runs.directory import Change, RunDescription, RunDirectory
 from groupmesh.runs.resume import ROWS, code_digests, differences, fixed_part, refusal
@@ -69,9 +70,18 @@ class StagedRun:
             raise UserError(
                 f"trainer.steps is {config.trainer.steps}, but {name} has trained {step}"
             )
-        first = step * config.rollout.prompts_per_step if ROWS in change else old.first_slot
+        first, carried = old.first_slot, old.carried
+        if ROWS in change:
+            saved = checkpoint_at(self.directory.checkpoints, step)
+            first, carried = (
+                step * config.rollout.prompts_per_step,
+                saved.passed_over if saved else [],
+            )
         self.run = replace(
-            self.run, changes=[*old.changes, *filter(None, [change])], first_slot=first
+            self.run,
+            changes=[*old.changes, *filter(None, [change])],
+            first_slot=first,
+            carried=carried,
         )
         return change
 

@@ -12,6 +12,7 @@ import grpc
 from cachetools import LRUCache
 
 from groupmesh import rpc
+from groupmesh.server.sizes import bounded
 from groupmesh.server.statuses import Context, Refusal
 from groupmesh.v1 import teams_pb2 as pb
 from groupmesh.v1.teams_pb2_grpc import TeamServiceStub
@@ -45,6 +46,11 @@ _CACHE_SECONDS, _CACHED_TOKENS = 5, 4096
 class Caller:
     role: pb.Role.ValueType
     team: pb.Team = field(default_factory=pb.Team)
+    token: pb.Token = field(default_factory=pb.Token)
+
+    @property
+    def has_expired(self) -> bool:
+        return 0 < self.token.expires <= time.time()
 
     @property
     def is_admin(self) -> bool:
@@ -87,7 +93,7 @@ def asking(coordinator: str) -> Lookup:
             return found
         try:
             reply = await stub.Identify(pb.IdentifyRequest(), metadata=rpc.bearer(token), timeout=2)
-            found = Caller(reply.role, reply.team)
+            found = Caller(reply.role, reply.team, reply.token)
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.UNAUTHENTICATED:
                 known.pop(token, None)
@@ -106,16 +112,21 @@ class Guard(grpc.aio.ServerInterceptor):
         self._own, self._look_up, self._team = own_token.encode(), look_up, team
 
     async def identify(self, authorization: str) -> Caller:
+        """Returns who presents this header, who from then on is this task's `caller`."""
         scheme, _, token = authorization.partition(" ")
         if not self._own or hmac.compare_digest(token.encode(errors="replace"), self._own):
+            _caller.set(ADMIN)
             return ADMIN
         is_token = (
             scheme.lower() == "bearer" and token.isascii() and token.isalnum() and len(token) < 200
         )
         if not is_token or not self._look_up or not (found := await self._look_up(token)):
             raise Refusal(grpc.StatusCode.UNAUTHENTICATED, "the token is missing, wrong or revoked")
+        if found.has_expired:
+            raise Refusal(grpc.StatusCode.UNAUTHENTICATED, "the token has expired")
         if self._team and found.role != pb.ROLE_MONITOR:
             found.check(f"teams/{self._team}")
+        _caller.set(found)  # Each call has a task of its own, in which its handler runs too.
         return found
 
     async def intercept_service(self, continuation: Any, details: Any) -> Any:
@@ -131,8 +142,7 @@ class Guard(grpc.aio.ServerInterceptor):
                 raise Refusal(grpc.StatusCode.PERMISSION_DENIED, "the token's role may not do that")
         except Refusal as refusal:
             return _refusing(refusal)
-        _caller.set(found)  # Each call has a task of its own, in which its handler runs too.
-        return handler
+        return bounded(handler, method)
 
 
 def _refusing(refusal: Refusal) -> Any:

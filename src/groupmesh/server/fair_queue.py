@@ -28,8 +28,15 @@ class FairQueue(Generic[T]):
             self._served[team] = max(self._served.get(team, 0.0), self._floor - self._slack(team))
         self._waiting.setdefault(team, deque()).append(item)
 
+    def first(self) -> str:
+        """Returns the team whose item is next."""
+        return min(self._waiting, key=self._served.__getitem__)
+
+    def is_behind(self, team: str, other: str) -> bool:
+        return self._served[team] <= self._served[other]
+
     def pop(self) -> tuple[str, T]:
-        team = min(self._waiting, key=self._served.__getitem__)
+        team = self.first()
         self._floor = max(self._floor, self._served[team])
         item = self._waiting[team].popleft()
         if not self._waiting[team]:

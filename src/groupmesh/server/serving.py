@@ -24,7 +24,7 @@ from groupmesh.server.http_routes import serving_http
 log = logging.getLogger(__name__)
 DRAIN_SECONDS = 10
 _PINGS = [
-    # By default a vanished client's call stays open for two hours, and an upload holds a lock.
+    # By default a vanished client's call stays open for two hours.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),
     ("grpc.http2.max_ping_strikes", 0),
@@ -56,6 +56,11 @@ def _is_loopback(address: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def refuse_if_open(address: str | None, advice: str = "") -> None:
+    if address and not credentials.own_token() and not _is_loopback(address):
+        raise UserError(f"anyone could use {address}. Set GROUPMESH_TOKEN{advice}")
 
 
 async def start_server(
@@ -98,13 +103,13 @@ async def serve(
 ) -> None:
     """Serves until SIGTERM or SIGINT, or until a background job fails."""
     is_open = not credentials.own_token()
-    for address in filter(None, (arguments.listen, arguments.http)):
-        if is_open and not _is_loopback(address) and not arguments.allow_anyone:
-            for unstarted in background:
-                unstarted.close()
-            raise UserError(
-                f"anyone could use {address}. Set GROUPMESH_TOKEN, or pass --allow-anyone"
-            )
+    try:
+        for address in () if arguments.allow_anyone else (arguments.listen, arguments.http):
+            refuse_if_open(address, ", or pass --allow-anyone")
+    except UserError:
+        for unstarted in background:
+            unstarted.close()
+        raise
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

@@ -827,6 +827,7 @@ class SaveStateRequest(google.protobuf.message.Message):
     TTL_SECONDS_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
+    PASSED_OVER_FIELD_NUMBER: builtins.int
     adapter: builtins.str
     """teams/{team}/adapters/{adapter}"""
     sequence: builtins.int
@@ -847,6 +848,10 @@ class SaveStateRequest(google.protobuf.message.Message):
     def version(self) -> groupmesh.v1.types_pb2.PolicyVersion:
         """For a run, in place of a label: its step, attempt and probe."""
 
+    @property
+    def passed_over(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For a run's checkpoint: as in Sync."""
+
     def __init__(
         self,
         *,
@@ -858,9 +863,10 @@ class SaveStateRequest(google.protobuf.message.Message):
         ttl_seconds: builtins.float = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         version: groupmesh.v1.types_pb2.PolicyVersion | None = ...,
+        passed_over: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["version", b"version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "label", b"label", "metadata", b"metadata", "overwrite", b"overwrite", "sequence", b"sequence", "ttl_seconds", b"ttl_seconds", "version", b"version", "with_optimizer", b"with_optimizer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "label", b"label", "metadata", b"metadata", "overwrite", b"overwrite", "passed_over", b"passed_over", "sequence", b"sequence", "ttl_seconds", b"ttl_seconds", "version", b"version", "with_optimizer", b"with_optimizer"]) -> None: ...
 
 global___SaveStateRequest = SaveStateRequest
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1agroupmesh/v1/engines.proto\x12\x0cgroupmesh.v1\"\x9c\x01\n\x0c\x45ngineStatus\x12\x10\n\x08requests\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\x05\x12\x11\n\tcache_use\x18\x04 \x01(\x01\x12\x10\n\x08policies\x18\x05 \x03(\t\x12\x0e\n\x06\x61sleep\x18\x06 \x01(\x08\x12\r\n\x05model\x18\x07 \x01(\t\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x08 \x01(\x03\"\x12\n\x10GetStatusRequest\"?\n\x11GetStatusResponse\x12*\n\x06status\x18\x01 \x01(\x0b\x32\x1a.groupmesh.v1.EngineStatus\"\x0e\n\x0cSleepRequest\"\x0f\n\rSleepResponse\"\r\n\x0bWakeRequest\"\x0e\n\x0cWakeResponse\"\x7f\n\nEngineView\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07healthy\x18\x02 \x01(\x08\x12\x10\n\x08\x64raining\x18\x03 \x01(\x08\x12\x11\n\tin_flight\x18\x04 \x01(\x05\x12*\n\x06status\x18\x05 \x01(\x0b\x32\x1a.groupmesh.v1.EngineStatus\"\x14\n\x12ListEnginesRequest\"@\n\x13ListEnginesResponse\x12)\n\x07\x65ngines\x18\x01 \x03(\x0b\x32\x18.groupmesh.v1.EngineView\"#\n\x10\x41\x64\x64\x45ngineRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\x13\n\x11\x41\x64\x64\x45ngineResponse\"%\n\x12\x44rainEngineRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\x15\n\x13\x44rainEngineResponse\"&\n\x13RemoveEngineRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\x16\n\x14RemoveEngineResponse\"/\n\x10SetAsleepRequest\x12\x0e\n\x06\x61sleep\x18\x01 \x01(\x08\x12\x0b\n\x03run\x18\x02 \x01(\t\"\x13\n\x11SetAsleepResponse2\xde\x01\n\rEngineService\x12L\n\tGetStatus\x12\x1e.groupmesh.v1.GetStatusRequest\x1a\x1f.groupmesh.v1.GetStatusResponse\x12@\n\x05Sleep\x12\x1a.groupmesh.v1.SleepRequest\x1a\x1b.groupmesh.v1.SleepResponse\x12=\n\x04Wake\x12\x19.groupmesh.v1.WakeRequest\x1a\x1a.groupmesh.v1.WakeResponse2\xab\x03\n\x0eGatewayService\x12R\n\x0bListEngines\x12 .groupmesh.v1.ListEnginesRequest\x1a!.groupmesh.v1.ListEnginesResponse\x12L\n\tAddEngine\x12\x1e.groupmesh.v1.AddEngineRequest\x1a\x1f.groupmesh.v1.AddEngineResponse\x12R\n\x0b\x44rainEngine\x12 .groupmesh.v1.DrainEngineRequest\x1a!.groupmesh.v1.DrainEngineResponse\x12U\n\x0cRemoveEngine\x12!.groupmesh.v1.RemoveEngineRequest\x1a\".groupmesh.v1.RemoveEngineResponse\x12L\n\tSetAsleep\x12\x1e.groupmesh.v1.SetAsleepRequest\x1a\x1f.groupmesh.v1.SetAsleepResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1agroupmesh/v1/engines.proto\x12\x0cgroupmesh.v1\"\xb4\x01\n\x0c\x45ngineStatus\x12\x10\n\x08requests\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\x05\x12\x11\n\tcache_use\x18\x04 \x01(\x01\x12\x10\n\x08policies\x18\x05 \x03(\t\x12\x0e\n\x06\x61sleep\x18\x06 \x01(\x08\x12\r\n\x05model\x18\x07 \x01(\t\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x08 \x01(\x03\x12\x16\n\x0e\x63ontext_length\x18\t \x01(\x05\"\x12\n\x10GetStatusRequest\"?\n\x11GetStatusResponse\x12*\n\x06status\x18\x01 \x01(\x0b\x32\x1a.groupmesh.v1.EngineStatus\"\x0e\n\x0cSleepRequest\"\x0f\n\rSleepResponse\"\r\n\x0bWakeRequest\"\x0e\n\x0cWakeResponse\"\x7f\n\nEngineView\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07healthy\x18\x02 \x01(\x08\x12\x10\n\x08\x64raining\x18\x03 \x01(\x08\x12\x11\n\tin_flight\x18\x04 \x01(\x05\x12*\n\x06status\x18\x05 \x01(\x0b\x32\x1a.groupmesh.v1.EngineStatus\"\x14\n\x12ListEnginesRequest\"@\n\x13ListEnginesResponse\x12)\n\x07\x65ngines\x18\x01 \x03(\x0b\x32\x18.groupmesh.v1.EngineView\"#\n\x10\x41\x64\x64\x45ngineRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\x13\n\x11\x41\x64\x64\x45ngineResponse\"%\n\x12\x44rainEngineRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\x15\n\x13\x44rainEngineResponse\"&\n\x13RemoveEngineRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\x16\n\x14RemoveEngineResponse\"/\n\x10SetAsleepRequest\x12\x0e\n\x06\x61sleep\x18\x01 \x01(\x08\x12\x0b\n\x03run\x18\x02 \x01(\t\"\x13\n\x11SetAsleepResponse2\xde\x01\n\rEngineService\x12L\n\tGetStatus\x12\x1e.groupmesh.v1.GetStatusRequest\x1a\x1f.groupmesh.v1.GetStatusResponse\x12@\n\x05Sleep\x12\x1a.groupmesh.v1.SleepRequest\x1a\x1b.groupmesh.v1.SleepResponse\x12=\n\x04Wake\x12\x19.groupmesh.v1.WakeRequest\x1a\x1a.groupmesh.v1.WakeResponse2\xab\x03\n\x0eGatewayService\x12R\n\x0bListEngines\x12 .groupmesh.v1.ListEnginesRequest\x1a!.groupmesh.v1.ListEnginesResponse\x12L\n\tAddEngine\x12\x1e.groupmesh.v1.AddEngineRequest\x1a\x1f.groupmesh.v1.AddEngineResponse\x12R\n\x0b\x44rainEngine\x12 .groupmesh.v1.DrainEngineRequest\x1a!.groupmesh.v1.DrainEngineResponse\x12U\n\x0cRemoveEngine\x12!.groupmesh.v1.RemoveEngineRequest\x1a\".groupmesh.v1.RemoveEngineResponse\x12L\n\tSetAsleep\x12\x1e.groupmesh.v1.SetAsleepRequest\x1a\x1f.groupmesh.v1.SetAsleepResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,43 +32,43 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'groupmesh.v1.engines_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ENGINESTATUS']._serialized_start=45
-  _globals['_ENGINESTATUS']._serialized_end=201
-  _globals['_GETSTATUSREQUEST']._serialized_start=203
-  _globals['_GETSTATUSREQUEST']._serialized_end=221
-  _globals['_GETSTATUSRESPONSE']._serialized_start=223
-  _globals['_GETSTATUSRESPONSE']._serialized_end=286
-  _globals['_SLEEPREQUEST']._serialized_start=288
-  _globals['_SLEEPREQUEST']._serialized_end=302
-  _globals['_SLEEPRESPONSE']._serialized_start=304
-  _globals['_SLEEPRESPONSE']._serialized_end=319
-  _globals['_WAKEREQUEST']._serialized_start=321
-  _globals['_WAKEREQUEST']._serialized_end=334
-  _globals['_WAKERESPONSE']._serialized_start=336
-  _globals['_WAKERESPONSE']._serialized_end=350
-  _globals['_ENGINEVIEW']._serialized_start=352
-  _globals['_ENGINEVIEW']._serialized_end=479
-  _globals['_LISTENGINESREQUEST']._serialized_start=481
-  _globals['_LISTENGINESREQUEST']._serialized_end=501
-  _globals['_LISTENGINESRESPONSE']._serialized_start=503
-  _globals['_LISTENGINESRESPONSE']._serialized_end=567
-  _globals['_ADDENGINEREQUEST']._serialized_start=569
-  _globals['_ADDENGINEREQUEST']._serialized_end=604
-  _globals['_ADDENGINERESPONSE']._serialized_start=606
-  _globals['_ADDENGINERESPONSE']._serialized_end=625
-  _globals['_DRAINENGINEREQUEST']._serialized_start=627
-  _globals['_DRAINENGINEREQUEST']._serialized_end=664
-  _globals['_DRAINENGINERESPONSE']._serialized_start=666
-  _globals['_DRAINENGINERESPONSE']._serialized_end=687
-  _globals['_REMOVEENGINEREQUEST']._serialized_start=689
-  _globals['_REMOVEENGINEREQUEST']._serialized_end=727
-  _globals['_REMOVEENGINERESPONSE']._serialized_start=729
-  _globals['_REMOVEENGINERESPONSE']._serialized_end=751
-  _globals['_SETASLEEPREQUEST']._serialized_start=753
-  _globals['_SETASLEEPREQUEST']._serialized_end=800
-  _globals['_SETASLEEPRESPONSE']._serialized_start=802
-  _globals['_SETASLEEPRESPONSE']._serialized_end=821
-  _globals['_ENGINESERVICE']._serialized_start=824
-  _globals['_ENGINESERVICE']._serialized_end=1046
-  _globals['_GATEWAYSERVICE']._serialized_start=1049
-  _globals['_GATEWAYSERVICE']._serialized_end=1476
+  _globals['_ENGINESTATUS']._serialized_end=225
+  _globals['_GETSTATUSREQUEST']._serialized_start=227
+  _globals['_GETSTATUSREQUEST']._serialized_end=245
+  _globals['_GETSTATUSRESPONSE']._serialized_start=247
+  _globals['_GETSTATUSRESPONSE']._serialized_end=310
+  _globals['_SLEEPREQUEST']._serialized_start=312
+  _globals['_SLEEPREQUEST']._serialized_end=326
+  _globals['_SLEEPRESPONSE']._serialized_start=328
+  _globals['_SLEEPRESPONSE']._serialized_end=343
+  _globals['_WAKEREQUEST']._serialized_start=345
+  _globals['_WAKEREQUEST']._serialized_end=358
+  _globals['_WAKERESPONSE']._serialized_start=360
+  _globals['_WAKERESPONSE']._serialized_end=374
+  _globals['_ENGINEVIEW']._serialized_start=376
+  _globals['_ENGINEVIEW']._serialized_end=503
+  _globals['_LISTENGINESREQUEST']._serialized_start=505
+  _globals['_LISTENGINESREQUEST']._serialized_end=525
+  _globals['_LISTENGINESRESPONSE']._serialized_start=527
+  _globals['_LISTENGINESRESPONSE']._serialized_end=591
+  _globals['_ADDENGINEREQUEST']._serialized_start=593
+  _globals['_ADDENGINEREQUEST']._serialized_end=628
+  _globals['_ADDENGINERESPONSE']._serialized_start=630
+  _globals['_ADDENGINERESPONSE']._serialized_end=649
+  _globals['_DRAINENGINEREQUEST']._serialized_start=651
+  _globals['_DRAINENGINEREQUEST']._serialized_end=688
+  _globals['_DRAINENGINERESPONSE']._serialized_start=690
+  _globals['_DRAINENGINERESPONSE']._serialized_end=711
+  _globals['_REMOVEENGINEREQUEST']._serialized_start=713
+  _globals['_REMOVEENGINEREQUEST']._serialized_end=751
+  _globals['_REMOVEENGINERESPONSE']._serialized_start=753
+  _globals['_REMOVEENGINERESPONSE']._serialized_end=775
+  _globals['_SETASLEEPREQUEST']._serialized_start=777
+  _globals['_SETASLEEPREQUEST']._serialized_end=824
+  _globals['_SETASLEEPRESPONSE']._serialized_start=826
+  _globals['_SETASLEEPRESPONSE']._serialized_end=845
+  _globals['_ENGINESERVICE']._serialized_start=848
+  _globals['_ENGINESERVICE']._serialized_end=1070
+  _globals['_GATEWAYSERVICE']._serialized_start=1073
+  _globals['_GATEWAYSERVICE']._serialized_end=1500
 # @@protoc_insertion_point(module_scope)

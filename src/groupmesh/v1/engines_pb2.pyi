@@ -26,6 +26,7 @@ class EngineStatus(google.protobuf.message.Message):
     ASLEEP_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
     CACHE_BYTES_FIELD_NUMBER: builtins.int
+    CONTEXT_LENGTH_FIELD_NUMBER: builtins.int
     requests: builtins.int
     """Requests that it has taken and not finished, from all gateways."""
     waiting: builtins.int
@@ -40,6 +41,8 @@ class EngineStatus(google.protobuf.message.Message):
     """The base model, as a config names it."""
     cache_bytes: builtins.int
     """Memory held by the KV and prefix caches. 0 if it does not say."""
+    context_length: builtins.int
+    """A prompt must be shorter than this. 0 if it does not say."""
     @property
     def policies(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The URIs of the weights that it has loaded."""
@@ -55,8 +58,9 @@ class EngineStatus(google.protobuf.message.Message):
         asleep: builtins.bool = ...,
         model: builtins.str = ...,
         cache_bytes: builtins.int = ...,
+        context_length: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["asleep", b"asleep", "cache_bytes", b"cache_bytes", "cache_use", b"cache_use", "capacity", b"capacity", "model", b"model", "policies", b"policies", "requests", b"requests", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["asleep", b"asleep", "cache_bytes", b"cache_bytes", "cache_use", b"cache_use", "capacity", b"capacity", "context_length", b"context_length", "model", b"model", "policies", b"policies", "requests", b"requests", "waiting", b"waiting"]) -> None: ...
 
 global___EngineStatus = EngineStatus
 

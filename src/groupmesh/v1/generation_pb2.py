@@ -26,7 +26,7 @@ from groupmesh.v1 import status_pb2 as groupmesh_dot_v1_dot_status__pb2
 from groupmesh.v1 import types_pb2 as groupmesh_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dgroupmesh/v1/generation.proto\x12\x0cgroupmesh.v1\x1a\x19groupmesh/v1/status.proto\x1a\x18groupmesh/v1/types.proto\"\xf9\x02\n\x0fGenerateRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12(\n\x08sampling\x18\x02 \x01(\x0b\x32\x16.groupmesh.v1.Sampling\x12+\n\x06policy\x18\x03 \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion\x12\x16\n\x0estop_token_ids\x18\x04 \x03(\x05\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x0f\n\x07session\x18\x06 \x01(\t\x12\x14\n\x0c\x63hunk_tokens\x18\x07 \x01(\x05\x12\r\n\x05group\x18\x08 \x01(\t\x12\x12\n\ngroup_size\x18\t \x01(\x05\x12\x0e\n\x06\x65ngine\x18\n \x01(\t\x12\r\n\x05model\x18\x0b \x01(\t\x12\x0c\n\x04team\x18\x0c \x01(\t\x12\"\n\x05media\x18\r \x03(\x0b\x32\x13.groupmesh.v1.Media\x12\x11\n\tmedia_uri\x18\x0e \x01(\t\x12\x17\n\x0fprompt_logprobs\x18\x0f \x01(\x05\x12\x0f\n\x07grammar\x18\x10 \x01(\t\"\xb1\x02\n\x10GenerateResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x31\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1a.groupmesh.v1.FinishReason\x12+\n\x06policy\x18\x04 \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion\x12\x15\n\rcached_tokens\x18\x05 \x01(\x05\x12\x0e\n\x06\x65ngine\x18\x06 \x01(\t\x12\x17\n\x0fprompt_logprobs\x18\x07 \x03(\x02\x12\x15\n\rtop_token_ids\x18\x08 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\t \x03(\x02\x12\x13\n\x0b\x63onstrained\x18\n \x01(\x08\x12\x16\n\x0erouting_hashes\x18\x0b \x03(\r\"w\n\x0b\x43\x61llRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12.\n\x07request\x18\x02 \x01(\x0b\x32\x1d.groupmesh.v1.GenerateRequest\x12\x13\n\x0btraceparent\x18\x03 \x01(\t\x12\x17\n\x0ftimeout_seconds\x18\x04 \x01(\x01\"|\n\tCallReply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x32\n\x08response\x18\x02 \x01(\x0b\x32\x1e.groupmesh.v1.GenerateResponseH\x00\x12\'\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x14.groupmesh.v1.StatusH\x00\x42\x06\n\x04kind\"?\n\x13GenerateManyRequest\x12(\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x19.groupmesh.v1.CallRequest\"@\n\x14GenerateManyResponse\x12(\n\x07replies\x18\x01 \x03(\x0b\x32\x17.groupmesh.v1.CallReply2\xbb\x01\n\x11GenerationService\x12K\n\x08Generate\x12\x1d.groupmesh.v1.GenerateRequest\x1a\x1e.groupmesh.v1.GenerateResponse0\x01\x12Y\n\x0cGenerateMany\x12!.groupmesh.v1.GenerateManyRequest\x1a\".groupmesh.v1.GenerateManyResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dgroupmesh/v1/generation.proto\x12\x0cgroupmesh.v1\x1a\x19groupmesh/v1/status.proto\x1a\x18groupmesh/v1/types.proto\"\x8e\x03\n\x0fGenerateRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12(\n\x08sampling\x18\x02 \x01(\x0b\x32\x16.groupmesh.v1.Sampling\x12+\n\x06policy\x18\x03 \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion\x12\x16\n\x0estop_token_ids\x18\x04 \x03(\x05\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x0f\n\x07session\x18\x06 \x01(\t\x12\x14\n\x0c\x63hunk_tokens\x18\x07 \x01(\x05\x12\r\n\x05group\x18\x08 \x01(\t\x12\x12\n\ngroup_size\x18\t \x01(\x05\x12\x0e\n\x06\x65ngine\x18\n \x01(\t\x12\r\n\x05model\x18\x0b \x01(\t\x12\x0c\n\x04team\x18\x0c \x01(\t\x12\"\n\x05media\x18\r \x03(\x0b\x32\x13.groupmesh.v1.Media\x12\x11\n\tmedia_uri\x18\x0e \x01(\t\x12\x17\n\x0fprompt_logprobs\x18\x0f \x01(\x05\x12\x0f\n\x07grammar\x18\x10 \x01(\t\x12\x13\n\x0bteam_weight\x18\x11 \x01(\x01\"\xb1\x02\n\x10GenerateResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x31\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1a.groupmesh.v1.FinishReason\x12+\n\x06policy\x18\x04 \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion\x12\x15\n\rcached_tokens\x18\x05 \x01(\x05\x12\x0e\n\x06\x65ngine\x18\x06 \x01(\t\x12\x17\n\x0fprompt_logprobs\x18\x07 \x03(\x02\x12\x15\n\rtop_token_ids\x18\x08 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\t \x03(\x02\x12\x13\n\x0b\x63onstrained\x18\n \x01(\x08\x12\x16\n\x0erouting_hashes\x18\x0b \x03(\r\"w\n\x0b\x43\x61llRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12.\n\x07request\x18\x02 \x01(\x0b\x32\x1d.groupmesh.v1.GenerateRequest\x12\x13\n\x0btraceparent\x18\x03 \x01(\t\x12\x17\n\x0ftimeout_seconds\x18\x04 \x01(\x01\"|\n\tCallReply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x32\n\x08response\x18\x02 \x01(\x0b\x32\x1e.groupmesh.v1.GenerateResponseH\x00\x12\'\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x14.groupmesh.v1.StatusH\x00\x42\x06\n\x04kind\"?\n\x13GenerateManyRequest\x12(\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x19.groupmesh.v1.CallRequest\"@\n\x14GenerateManyResponse\x12(\n\x07replies\x18\x01 \x03(\x0b\x32\x17.groupmesh.v1.CallReply2\xbb\x01\n\x11GenerationService\x12K\n\x08Generate\x12\x1d.groupmesh.v1.GenerateRequest\x1a\x1e.groupmesh.v1.GenerateResponse0\x01\x12Y\n\x0cGenerateMany\x12!.groupmesh.v1.GenerateManyRequest\x1a\".groupmesh.v1.GenerateManyResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,17 +34,17 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'groupmesh.v1.generation_pb2
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GENERATEREQUEST']._serialized_start=101
-  _globals['_GENERATEREQUEST']._serialized_end=478
-  _globals['_GENERATERESPONSE']._serialized_start=481
-  _globals['_GENERATERESPONSE']._serialized_end=786
-  _globals['_CALLREQUEST']._serialized_start=788
-  _globals['_CALLREQUEST']._serialized_end=907
-  _globals['_CALLREPLY']._serialized_start=909
-  _globals['_CALLREPLY']._serialized_end=1033
-  _globals['_GENERATEMANYREQUEST']._serialized_start=1035
-  _globals['_GENERATEMANYREQUEST']._serialized_end=1098
-  _globals['_GENERATEMANYRESPONSE']._serialized_start=1100
-  _globals['_GENERATEMANYRESPONSE']._serialized_end=1164
-  _globals['_GENERATIONSERVICE']._serialized_start=1167
-  _globals['_GENERATIONSERVICE']._serialized_end=1354
+  _globals['_GENERATEREQUEST']._serialized_end=499
+  _globals['_GENERATERESPONSE']._serialized_start=502
+  _globals['_GENERATERESPONSE']._serialized_end=807
+  _globals['_CALLREQUEST']._serialized_start=809
+  _globals['_CALLREQUEST']._serialized_end=928
+  _globals['_CALLREPLY']._serialized_start=930
+  _globals['_CALLREPLY']._serialized_end=1054
+  _globals['_GENERATEMANYREQUEST']._serialized_start=1056
+  _globals['_GENERATEMANYREQUEST']._serialized_end=1119
+  _globals['_GENERATEMANYRESPONSE']._serialized_start=1121
+  _globals['_GENERATEMANYRESPONSE']._serialized_end=1185
+  _globals['_GENERATIONSERVICE']._serialized_start=1188
+  _globals['_GENERATIONSERVICE']._serialized_end=1375
 # @@protoc_insertion_point(module_scope)

@@ -34,6 +34,7 @@ class GenerateRequest(google.protobuf.message.Message):
     MEDIA_URI_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     GRAMMAR_FIELD_NUMBER: builtins.int
+    TEAM_WEIGHT_FIELD_NUMBER: builtins.int
     seed: builtins.int
     """The same seed, context and weights give the same tokens, up to rounding."""
     session: builtins.str
@@ -60,6 +61,8 @@ class GenerateRequest(google.protobuf.message.Message):
     """A grammar in llguidance's Lark syntax, of at most 256 KiB, which masks the tokens that would
     break it. A stream with one is not moved to another engine: it ends with ABORTED.
     """
+    team_weight: builtins.float
+    """The team's share of an engine. A gateway sets it, as it does `team`. 0 counts as 1."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The context."""
@@ -99,9 +102,10 @@ class GenerateRequest(google.protobuf.message.Message):
         media_uri: builtins.str = ...,
         prompt_logprobs: builtins.int = ...,
         grammar: builtins.str = ...,
+        team_weight: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["policy", b"policy", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk_tokens", b"chunk_tokens", "engine", b"engine", "grammar", b"grammar", "group", b"group", "group_size", b"group_size", "media", b"media", "media_uri", b"media_uri", "model", b"model", "policy", b"policy", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "seed", b"seed", "session", b"session", "stop_token_ids", b"stop_token_ids", "team", b"team", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk_tokens", b"chunk_tokens", "engine", b"engine", "grammar", b"grammar", "group", b"group", "group_size", b"group_size", "media", b"media", "media_uri", b"media_uri", "model", b"model", "policy", b"policy", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "seed", b"seed", "session", b"session", "stop_token_ids", b"stop_token_ids", "team", b"team", "team_weight", b"team_weight", "token_ids", b"token_ids"]) -> None: ...
 
 global___GenerateRequest = GenerateRequest
 

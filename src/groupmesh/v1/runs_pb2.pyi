@@ -87,6 +87,7 @@ class Run(google.protobuf.message.Message):
     ERROR_FIELD_NUMBER: builtins.int
     USER_ERROR_FIELD_NUMBER: builtins.int
     POLICY_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
     name: builtins.str
     """teams/{team}/runs/{run}"""
     directory: builtins.str
@@ -101,6 +102,8 @@ class Run(google.protobuf.message.Message):
     """Why it failed."""
     user_error: builtins.bool
     """True if that is a mistake in the config."""
+    waiting: builtins.str
+    """What it waits for, once it has stood still for ten seconds."""
     @property
     def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """The metrics of that step, if this attempt trained it."""
@@ -121,9 +124,10 @@ class Run(google.protobuf.message.Message):
         error: builtins.str = ...,
         user_error: builtins.bool = ...,
         policy: groupmesh.v1.types_pb2.PolicyVersion | None = ...,
+        waiting: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["policy", b"policy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "directory", b"directory", "error", b"error", "metrics", b"metrics", "name", b"name", "policy", b"policy", "state", b"state", "step", b"step", "user_error", b"user_error"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "directory", b"directory", "error", b"error", "metrics", b"metrics", "name", b"name", "policy", b"policy", "state", b"state", "step", b"step", "user_error", b"user_error", "waiting", b"waiting"]) -> None: ...
 
 global___Run = Run
 
@@ -530,3 +534,45 @@ class ReadRunFileResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["content", b"content"]) -> None: ...
 
 global___ReadRunFileResponse = ReadRunFileResponse
+
+@typing.final
+class ReadLogsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """teams/{team}/runs/{run}"""
+    after: builtins.str
+    """From the last response. Empty for the oldest line that is kept."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        after: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "name", b"name"]) -> None: ...
+
+global___ReadLogsRequest = ReadLogsRequest
+
+@typing.final
+class ReadLogsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LINES_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    after: builtins.str
+    """To ask for the next ones with."""
+    @property
+    def lines(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Up to 500. None if there are no more yet."""
+
+    def __init__(
+        self,
+        *,
+        lines: collections.abc.Iterable[builtins.str] | None = ...,
+        after: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "lines", b"lines"]) -> None: ...
+
+global___ReadLogsResponse = ReadLogsResponse

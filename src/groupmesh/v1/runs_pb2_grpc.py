@@ -85,6 +85,11 @@ class RunServiceStub(object):
                 request_serializer=groupmesh_dot_v1_dot_runs__pb2.WatchRunRequest.SerializeToString,
                 response_deserializer=groupmesh_dot_v1_dot_runs__pb2.WatchRunResponse.FromString,
                 _registered_method=True)
+        self.ReadLogs = channel.unary_unary(
+                '/groupmesh.v1.RunService/ReadLogs',
+                request_serializer=groupmesh_dot_v1_dot_runs__pb2.ReadLogsRequest.SerializeToString,
+                response_deserializer=groupmesh_dot_v1_dot_runs__pb2.ReadLogsResponse.FromString,
+                _registered_method=True)
 
 
 class RunServiceServicer(object):
@@ -163,6 +168,13 @@ class RunServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadLogs(self, request, context):
+        """Sends what the team's workers and trainer hosts have logged about a run, oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RunServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -215,6 +227,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.WatchRun,
                     request_deserializer=groupmesh_dot_v1_dot_runs__pb2.WatchRunRequest.FromString,
                     response_serializer=groupmesh_dot_v1_dot_runs__pb2.WatchRunResponse.SerializeToString,
+            ),
+            'ReadLogs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadLogs,
+                    request_deserializer=groupmesh_dot_v1_dot_runs__pb2.ReadLogsRequest.FromString,
+                    response_serializer=groupmesh_dot_v1_dot_runs__pb2.ReadLogsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -488,6 +505,33 @@ class RunService(object):
             '/groupmesh.v1.RunService/WatchRun',
             groupmesh_dot_v1_dot_runs__pb2.WatchRunRequest.SerializeToString,
             groupmesh_dot_v1_dot_runs__pb2.WatchRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadLogs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/groupmesh.v1.RunService/ReadLogs',
+            groupmesh_dot_v1_dot_runs__pb2.ReadLogsRequest.SerializeToString,
+            groupmesh_dot_v1_dot_runs__pb2.ReadLogsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -94,20 +94,24 @@ class Token(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     TEAM_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
+    EXPIRES_FIELD_NUMBER: builtins.int
     id: builtins.str
     """By which it is revoked."""
     team: builtins.str
     """teams/{team}. Empty for an admin or a monitor."""
     role: global___Role.ValueType
     """What it is for."""
+    expires: builtins.int
+    """When it stops being taken, in seconds since 1970. 0 is never."""
     def __init__(
         self,
         *,
         id: builtins.str = ...,
         team: builtins.str = ...,
         role: global___Role.ValueType = ...,
+        expires: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "role", b"role", "team", b"team"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["expires", b"expires", "id", b"id", "role", b"role", "team", b"team"]) -> None: ...
 
 global___Token = Token
 
@@ -231,17 +235,21 @@ class CreateTokenRequest(google.protobuf.message.Message):
 
     TEAM_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
+    TTL_SECONDS_FIELD_NUMBER: builtins.int
     team: builtins.str
     """teams/{team}, for a member or a worker."""
     role: global___Role.ValueType
     """Required."""
+    ttl_seconds: builtins.int
+    """How long it lasts. 0 is for ever."""
     def __init__(
         self,
         *,
         team: builtins.str = ...,
         role: global___Role.ValueType = ...,
+        ttl_seconds: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["role", b"role", "team", b"team"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["role", b"role", "team", b"team", "ttl_seconds", b"ttl_seconds"]) -> None: ...
 
 global___CreateTokenRequest = CreateTokenRequest
 
@@ -310,20 +318,26 @@ class IdentifyResponse(google.protobuf.message.Message):
 
     ROLE_FIELD_NUMBER: builtins.int
     TEAM_FIELD_NUMBER: builtins.int
+    TOKEN_FIELD_NUMBER: builtins.int
     role: global___Role.ValueType
     """The caller's."""
     @property
     def team(self) -> global___Team:
         """Absent for an admin or a monitor."""
 
+    @property
+    def token(self) -> global___Token:
+        """The one that the call carries. Absent for the services' own."""
+
     def __init__(
         self,
         *,
         role: global___Role.ValueType = ...,
         team: global___Team | None = ...,
+        token: global___Token | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["team", b"team"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["role", b"role", "team", b"team"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["team", b"team", "token", b"token"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["role", b"role", "team", b"team", "token", b"token"]) -> None: ...
 
 global___IdentifyResponse = IdentifyResponse
 
@@ -407,3 +421,37 @@ class ReportUsageResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___ReportUsageResponse = ReportUsageResponse
+
+@typing.final
+class ReadAuditRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SINCE_FIELD_NUMBER: builtins.int
+    since: builtins.int
+    """In seconds since 1970."""
+    def __init__(
+        self,
+        *,
+        since: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["since", b"since"]) -> None: ...
+
+global___ReadAuditRequest = ReadAuditRequest
+
+@typing.final
+class ReadAuditResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: builtins.int
+    @property
+    def entries(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """JSON objects, with time, token, role, peer, action, target and outcome."""
+
+    def __init__(
+        self,
+        *,
+        entries: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries"]) -> None: ...
+
+global___ReadAuditResponse = ReadAuditResponse

@@ -70,6 +70,11 @@ class TeamServiceStub(object):
                 request_serializer=groupmesh_dot_v1_dot_teams__pb2.ReportUsageRequest.SerializeToString,
                 response_deserializer=groupmesh_dot_v1_dot_teams__pb2.ReportUsageResponse.FromString,
                 _registered_method=True)
+        self.ReadAudit = channel.unary_stream(
+                '/groupmesh.v1.TeamService/ReadAudit',
+                request_serializer=groupmesh_dot_v1_dot_teams__pb2.ReadAuditRequest.SerializeToString,
+                response_deserializer=groupmesh_dot_v1_dot_teams__pb2.ReadAuditResponse.FromString,
+                _registered_method=True)
 
 
 class TeamServiceServicer(object):
@@ -125,6 +130,13 @@ class TeamServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadAudit(self, request, context):
+        """Sends who did what, oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TeamServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -162,6 +174,11 @@ def add_TeamServiceServicer_to_server(servicer, server):
                     servicer.ReportUsage,
                     request_deserializer=groupmesh_dot_v1_dot_teams__pb2.ReportUsageRequest.FromString,
                     response_serializer=groupmesh_dot_v1_dot_teams__pb2.ReportUsageResponse.SerializeToString,
+            ),
+            'ReadAudit': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadAudit,
+                    request_deserializer=groupmesh_dot_v1_dot_teams__pb2.ReadAuditRequest.FromString,
+                    response_serializer=groupmesh_dot_v1_dot_teams__pb2.ReadAuditResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -354,6 +371,33 @@ class TeamService(object):
             '/groupmesh.v1.TeamService/ReportUsage',
             groupmesh_dot_v1_dot_teams__pb2.ReportUsageRequest.SerializeToString,
             groupmesh_dot_v1_dot_teams__pb2.ReportUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadAudit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/groupmesh.v1.TeamService/ReadAudit',
+            groupmesh_dot_v1_dot_teams__pb2.ReadAuditRequest.SerializeToString,
+            groupmesh_dot_v1_dot_teams__pb2.ReadAuditResponse.FromString,
             options,
             channel_credentials,
             insecure,

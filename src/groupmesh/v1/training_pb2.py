@@ -27,7 +27,7 @@ from groupmesh.v1 import runs_pb2 as groupmesh_dot_v1_dot_runs__pb2
 from groupmesh.v1 import types_pb2 as groupmesh_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgroupmesh/v1/training.proto\x12\x0cgroupmesh.v1\x1a\x1bgroupmesh/v1/adapters.proto\x1a\x17groupmesh/v1/runs.proto\x1a\x18groupmesh/v1/types.proto\"+\n\x0fGetValueRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\"!\n\x10GetValueResponse\x12\r\n\x05value\x18\x01 \x01(\x0c\"^\n\x0fSetValueRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\r\n\x05value\x18\x03 \x01(\x0c\x12\x15\n\x08\x65xpected\x18\x04 \x01(\x0cH\x00\x88\x01\x01\x42\x0b\n\t_expected\"!\n\x10SetValueResponse\x12\r\n\x05value\x18\x01 \x01(\x0c\"v\n\x0eKeepRunRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0e\n\x06launch\x18\x03 \x01(\t\x12\r\n\x05leave\x18\x04 \x01(\x08\x12\x14\n\x0c\x65ngine_ports\x18\x05 \x03(\x05\x12\x14\n\x0c\x65ngine_token\x18\x06 \x01(\t\"+\n\tRunEngine\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\t\"$\n\x15ListRunEnginesRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\"B\n\x16ListRunEnginesResponse\x12(\n\x07\x65ngines\x18\x01 \x03(\x0b\x32\x17.groupmesh.v1.RunEngine\"\x1f\n\x0fKeepRunResponse\x12\x0c\n\x04step\x18\x01 \x01(\x03\"\x91\x01\n\x0f\x43laimRunRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\x12\x0c\n\x04host\x18\x03 \x01(\t\x12:\n\x0eshared_trainer\x18\x04 \x01(\x0b\x32\".groupmesh.v1.GetBaseModelResponse\x12\x0e\n\x06shared\x18\x05 \x01(\x08\"W\n\x10\x43laimRunResponse\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.groupmesh.v1.Run\x12\x0e\n\x06launch\x18\x02 \x01(\t\x12\x13\n\x0bown_engines\x18\x03 \x01(\x08\"+\n\rAttachRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\t\" \n\x0e\x41ttachResponse\x12\x0e\n\x06number\x18\x01 \x01(\x03\"\xb8\x02\n\x0bSyncRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\t\x12+\n\x06policy\x18\x03 \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion\x12\x17\n\x0f\x63heckpoint_step\x18\x04 \x01(\x03\x12\x37\n\x07metrics\x18\x05 \x03(\x0b\x32&.groupmesh.v1.SyncRequest.MetricsEntry\x12\x31\n\x04rows\x18\x06 \x03(\x0b\x32#.groupmesh.v1.SyncRequest.RowsEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a+\n\tRowsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\x0e\n\x0cSyncResponse\"C\n\x10ReadBatchRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x14\n\x0cwait_seconds\x18\x03 \x01(\x01\"8\n\x11ReadBatchResponse\x12#\n\x06groups\x18\x01 \x03(\x0b\x32\x13.groupmesh.v1.Group\"h\n\x10\x46inishRunRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x12\n\nuser_error\x18\x03 \x01(\x08\x12\r\n\x05token\x18\x04 \x01(\t\x12\x15\n\rreject_groups\x18\x05 \x01(\x08\"\x13\n\x11\x46inishRunResponse\",\n\x05\x42\x61tch\x12#\n\x06groups\x18\x01 \x03(\x0b\x32\x13.groupmesh.v1.Group2\xa3\x04\n\x0fTrainingService\x12I\n\x08\x43laimRun\x12\x1d.groupmesh.v1.ClaimRunRequest\x1a\x1e.groupmesh.v1.ClaimRunResponse\x12\x46\n\x07KeepRun\x12\x1c.groupmesh.v1.KeepRunRequest\x1a\x1d.groupmesh.v1.KeepRunResponse\x12[\n\x0eListRunEngines\x12#.groupmesh.v1.ListRunEnginesRequest\x1a$.groupmesh.v1.ListRunEnginesResponse\x12\x43\n\x06\x41ttach\x12\x1b.groupmesh.v1.AttachRequest\x1a\x1c.groupmesh.v1.AttachResponse\x12=\n\x04Sync\x12\x19.groupmesh.v1.SyncRequest\x1a\x1a.groupmesh.v1.SyncResponse\x12N\n\tReadBatch\x12\x1e.groupmesh.v1.ReadBatchRequest\x1a\x1f.groupmesh.v1.ReadBatchResponse0\x01\x12L\n\tFinishRun\x12\x1e.groupmesh.v1.FinishRunRequest\x1a\x1f.groupmesh.v1.FinishRunResponse2\xa9\x01\n\x11RendezvousService\x12I\n\x08GetValue\x12\x1d.groupmesh.v1.GetValueRequest\x1a\x1e.groupmesh.v1.GetValueResponse\x12I\n\x08SetValue\x12\x1d.groupmesh.v1.SetValueRequest\x1a\x1e.groupmesh.v1.SetValueResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgroupmesh/v1/training.proto\x12\x0cgroupmesh.v1\x1a\x1bgroupmesh/v1/adapters.proto\x1a\x17groupmesh/v1/runs.proto\x1a\x18groupmesh/v1/types.proto\"+\n\x0fGetValueRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\"!\n\x10GetValueResponse\x12\r\n\x05value\x18\x01 \x01(\x0c\"^\n\x0fSetValueRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\r\n\x05value\x18\x03 \x01(\x0c\x12\x15\n\x08\x65xpected\x18\x04 \x01(\x0cH\x00\x88\x01\x01\x42\x0b\n\t_expected\"!\n\x10SetValueResponse\x12\r\n\x05value\x18\x01 \x01(\x0c\"v\n\x0eKeepRunRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0e\n\x06launch\x18\x03 \x01(\t\x12\r\n\x05leave\x18\x04 \x01(\x08\x12\x14\n\x0c\x65ngine_ports\x18\x05 \x03(\x05\x12\x14\n\x0c\x65ngine_token\x18\x06 \x01(\t\"+\n\tRunEngine\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\t\"$\n\x15ListRunEnginesRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\"B\n\x16ListRunEnginesResponse\x12(\n\x07\x65ngines\x18\x01 \x03(\x0b\x32\x17.groupmesh.v1.RunEngine\"\x1f\n\x0fKeepRunResponse\x12\x0c\n\x04step\x18\x01 \x01(\x03\"\x91\x01\n\x0f\x43laimRunRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\x12\x0c\n\x04host\x18\x03 \x01(\t\x12:\n\x0eshared_trainer\x18\x04 \x01(\x0b\x32\".groupmesh.v1.GetBaseModelResponse\x12\x0e\n\x06shared\x18\x05 \x01(\x08\"W\n\x10\x43laimRunResponse\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.groupmesh.v1.Run\x12\x0e\n\x06launch\x18\x02 \x01(\t\x12\x13\n\x0bown_engines\x18\x03 \x01(\x08\"+\n\rAttachRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\t\" \n\x0e\x41ttachResponse\x12\x0e\n\x06number\x18\x01 \x01(\x03\"\x8d\x03\n\x0bSyncRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\t\x12+\n\x06policy\x18\x03 \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion\x12\x17\n\x0f\x63heckpoint_step\x18\x04 \x01(\x03\x12\x37\n\x07metrics\x18\x05 \x03(\x0b\x32&.groupmesh.v1.SyncRequest.MetricsEntry\x12\x31\n\x04rows\x18\x06 \x03(\x0b\x32#.groupmesh.v1.SyncRequest.RowsEntry\x12\x13\n\x0bpassed_over\x18\x07 \x03(\x03\x12#\n\x16\x63heckpoint_passed_over\x18\x08 \x01(\x03H\x00\x88\x01\x01\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a+\n\tRowsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\x19\n\x17_checkpoint_passed_over\"\x0e\n\x0cSyncResponse\"X\n\x10ReadBatchRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x14\n\x0cwait_seconds\x18\x03 \x01(\x01\x12\x13\n\x0bpassed_over\x18\x04 \x03(\x03\"8\n\x11ReadBatchResponse\x12#\n\x06groups\x18\x01 \x03(\x0b\x32\x13.groupmesh.v1.Group\"h\n\x10\x46inishRunRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x12\n\nuser_error\x18\x03 \x01(\x08\x12\r\n\x05token\x18\x04 \x01(\t\x12\x15\n\rreject_groups\x18\x05 \x01(\x08\"\x13\n\x11\x46inishRunResponse\",\n\x05\x42\x61tch\x12#\n\x06groups\x18\x01 \x03(\x0b\x32\x13.groupmesh.v1.Group2\xa3\x04\n\x0fTrainingService\x12I\n\x08\x43laimRun\x12\x1d.groupmesh.v1.ClaimRunRequest\x1a\x1e.groupmesh.v1.ClaimRunResponse\x12\x46\n\x07KeepRun\x12\x1c.groupmesh.v1.KeepRunRequest\x1a\x1d.groupmesh.v1.KeepRunResponse\x12[\n\x0eListRunEngines\x12#.groupmesh.v1.ListRunEnginesRequest\x1a$.groupmesh.v1.ListRunEnginesResponse\x12\x43\n\x06\x41ttach\x12\x1b.groupmesh.v1.AttachRequest\x1a\x1c.groupmesh.v1.AttachResponse\x12=\n\x04Sync\x12\x19.groupmesh.v1.SyncRequest\x1a\x1a.groupmesh.v1.SyncResponse\x12N\n\tReadBatch\x12\x1e.groupmesh.v1.ReadBatchRequest\x1a\x1f.groupmesh.v1.ReadBatchResponse0\x01\x12L\n\tFinishRun\x12\x1e.groupmesh.v1.FinishRunRequest\x1a\x1f.groupmesh.v1.FinishRunResponse2\xa9\x01\n\x11RendezvousService\x12I\n\x08GetValue\x12\x1d.groupmesh.v1.GetValueRequest\x1a\x1e.groupmesh.v1.GetValueResponse\x12I\n\x08SetValue\x12\x1d.groupmesh.v1.SetValueRequest\x1a\x1e.groupmesh.v1.SetValueResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -65,25 +65,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ATTACHRESPONSE']._serialized_start=922
   _globals['_ATTACHRESPONSE']._serialized_end=954
   _globals['_SYNCREQUEST']._serialized_start=957
-  _globals['_SYNCREQUEST']._serialized_end=1269
-  _globals['_SYNCREQUEST_METRICSENTRY']._serialized_start=1178
-  _globals['_SYNCREQUEST_METRICSENTRY']._serialized_end=1224
-  _globals['_SYNCREQUEST_ROWSENTRY']._serialized_start=1226
-  _globals['_SYNCREQUEST_ROWSENTRY']._serialized_end=1269
-  _globals['_SYNCRESPONSE']._serialized_start=1271
-  _globals['_SYNCRESPONSE']._serialized_end=1285
-  _globals['_READBATCHREQUEST']._serialized_start=1287
-  _globals['_READBATCHREQUEST']._serialized_end=1354
-  _globals['_READBATCHRESPONSE']._serialized_start=1356
-  _globals['_READBATCHRESPONSE']._serialized_end=1412
-  _globals['_FINISHRUNREQUEST']._serialized_start=1414
-  _globals['_FINISHRUNREQUEST']._serialized_end=1518
-  _globals['_FINISHRUNRESPONSE']._serialized_start=1520
-  _globals['_FINISHRUNRESPONSE']._serialized_end=1539
-  _globals['_BATCH']._serialized_start=1541
-  _globals['_BATCH']._serialized_end=1585
-  _globals['_TRAININGSERVICE']._serialized_start=1588
-  _globals['_TRAININGSERVICE']._serialized_end=2135
-  _globals['_RENDEZVOUSSERVICE']._serialized_start=2138
-  _globals['_RENDEZVOUSSERVICE']._serialized_end=2307
+  _globals['_SYNCREQUEST']._serialized_end=1354
+  _globals['_SYNCREQUEST_METRICSENTRY']._serialized_start=1236
+  _globals['_SYNCREQUEST_METRICSENTRY']._serialized_end=1282
+  _globals['_SYNCREQUEST_ROWSENTRY']._serialized_start=1284
+  _globals['_SYNCREQUEST_ROWSENTRY']._serialized_end=1327
+  _globals['_SYNCRESPONSE']._serialized_start=1356
+  _globals['_SYNCRESPONSE']._serialized_end=1370
+  _globals['_READBATCHREQUEST']._serialized_start=1372
+  _globals['_READBATCHREQUEST']._serialized_end=1460
+  _globals['_READBATCHRESPONSE']._serialized_start=1462
+  _globals['_READBATCHRESPONSE']._serialized_end=1518
+  _globals['_FINISHRUNREQUEST']._serialized_start=1520
+  _globals['_FINISHRUNREQUEST']._serialized_end=1624
+  _globals['_FINISHRUNRESPONSE']._serialized_start=1626
+  _globals['_FINISHRUNRESPONSE']._serialized_end=1645
+  _globals['_BATCH']._serialized_start=1647
+  _globals['_BATCH']._serialized_end=1691
+  _globals['_TRAININGSERVICE']._serialized_start=1694
+  _globals['_TRAININGSERVICE']._serialized_end=2241
+  _globals['_RENDEZVOUSSERVICE']._serialized_start=2244
+  _globals['_RENDEZVOUSSERVICE']._serialized_end=2413
 # @@protoc_insertion_point(module_scope)

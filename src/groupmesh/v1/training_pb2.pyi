@@ -347,12 +347,16 @@ class SyncRequest(google.protobuf.message.Message):
     CHECKPOINT_STEP_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
+    PASSED_OVER_FIELD_NUMBER: builtins.int
+    CHECKPOINT_PASSED_OVER_FIELD_NUMBER: builtins.int
     run: builtins.str
     """teams/{team}/runs/{run}"""
     token: builtins.str
     """As attached."""
     checkpoint_step: builtins.int
     """The step of the latest committed checkpoint. Groups up to it are freed."""
+    checkpoint_passed_over: builtins.int
+    """The lowest of those at the checkpoint, if it has any. Groups from there on are not freed."""
     @property
     def policy(self) -> groupmesh.v1.types_pb2.PolicyVersion:
         """The latest weights. Its step is the number of steps trained."""
@@ -365,6 +369,10 @@ class SyncRequest(google.protobuf.message.Message):
     def rows(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
         """Under a curriculum: for each slot that this opens, the position of its row."""
 
+    @property
+    def passed_over(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The slots that are not trained, though a higher one is, in order."""
+
     def __init__(
         self,
         *,
@@ -374,9 +382,12 @@ class SyncRequest(google.protobuf.message.Message):
         checkpoint_step: builtins.int = ...,
         metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         rows: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
+        passed_over: collections.abc.Iterable[builtins.int] | None = ...,
+        checkpoint_passed_over: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["policy", b"policy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint_step", b"checkpoint_step", "metrics", b"metrics", "policy", b"policy", "rows", b"rows", "run", b"run", "token", b"token"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checkpoint_passed_over", b"_checkpoint_passed_over", "checkpoint_passed_over", b"checkpoint_passed_over", "policy", b"policy"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_passed_over", b"_checkpoint_passed_over", "checkpoint_passed_over", b"checkpoint_passed_over", "checkpoint_step", b"checkpoint_step", "metrics", b"metrics", "passed_over", b"passed_over", "policy", b"policy", "rows", b"rows", "run", b"run", "token", b"token"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_passed_over", b"_checkpoint_passed_over"]) -> typing.Literal["checkpoint_passed_over"] | None: ...
 
 global___SyncRequest = SyncRequest
 
@@ -397,20 +408,26 @@ class ReadBatchRequest(google.protobuf.message.Message):
     RUN_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     WAIT_SECONDS_FIELD_NUMBER: builtins.int
+    PASSED_OVER_FIELD_NUMBER: builtins.int
     run: builtins.str
     """teams/{team}/runs/{run}"""
     step: builtins.int
     """From 1."""
     wait_seconds: builtins.float
     """How long to wait before ending with no groups, at most a minute."""
+    @property
+    def passed_over(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """As in Sync, after the step before."""
+
     def __init__(
         self,
         *,
         run: builtins.str = ...,
         step: builtins.int = ...,
         wait_seconds: builtins.float = ...,
+        passed_over: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["run", b"run", "step", b"step", "wait_seconds", b"wait_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["passed_over", b"passed_over", "run", b"run", "step", b"step", "wait_seconds", b"wait_seconds"]) -> None: ...
 
 global___ReadBatchRequest = ReadBatchRequest
 

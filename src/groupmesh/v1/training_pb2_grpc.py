@@ -112,7 +112,8 @@ class TrainingServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReadBatch(self, request, context):
-        """Sends a step's groups in slot order once all exist. Reading deletes nothing.
+        """Sends a step's groups in slot order once all exist. Reading deletes nothing, and a step that
+        is read again has the same slots.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -26,15 +26,15 @@ from groupmesh.v1 import status_pb2 as groupmesh_dot_v1_dot_status__pb2
 from groupmesh.v1 import types_pb2 as groupmesh_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17groupmesh/v1/work.proto\x12\x0cgroupmesh.v1\x1a\x19groupmesh/v1/status.proto\x1a\x18groupmesh/v1/types.proto\"f\n\x05Lease\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\"\n\x05stage\x18\x02 \x01(\x0e\x32\x13.groupmesh.v1.Stage\x12\x0c\n\x04slot\x18\x03 \x01(\x03\x12\r\n\x05token\x18\x04 \x01(\t\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\"\x84\x01\n\x12\x43laimGroupsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\"\n\x05stage\x18\x02 \x01(\x0e\x32\x13.groupmesh.v1.Stage\x12\r\n\x05limit\x18\x03 \x01(\x05\x12\x15\n\rlease_seconds\x18\x04 \x01(\x01\x12\x14\n\x0cwait_seconds\x18\x05 \x01(\x01\":\n\x13\x43laimGroupsResponse\x12#\n\x06\x63laims\x18\x01 \x03(\x0b\x32\x13.groupmesh.v1.Claim\"\x91\x01\n\x05\x43laim\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.groupmesh.v1.Lease\x12\"\n\x05group\x18\x02 \x01(\x0b\x32\x13.groupmesh.v1.Group\x12+\n\x06policy\x18\x03 \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion\x12\x13\n\x0b\x63onfig_json\x18\x04 \x01(\t\"7\n\x11RenewLeaseRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.groupmesh.v1.Lease\"\x14\n\x12RenewLeaseResponse\"\\\n\x12SubmitGroupRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.groupmesh.v1.Lease\x12\"\n\x05group\x18\x02 \x01(\x0b\x32\x13.groupmesh.v1.Group\"\x15\n\x13SubmitGroupResponse\"^\n\x18\x42\x61tchSubmitGroupsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x32\n\x08requests\x18\x02 \x03(\x0b\x32 .groupmesh.v1.SubmitGroupRequest\"C\n\x19\x42\x61tchSubmitGroupsResponse\x12&\n\x08statuses\x18\x01 \x03(\x0b\x32\x14.groupmesh.v1.Status\"H\n\x13ReleaseLeaseRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.groupmesh.v1.Lease\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"\x16\n\x14ReleaseLeaseResponse*A\n\x05Stage\x12\x15\n\x11STAGE_UNSPECIFIED\x10\x00\x12\x10\n\x0cSTAGE_SAMPLE\x10\x01\x12\x0f\n\x0bSTAGE_SCORE\x10\x02\x32\xc5\x03\n\x0bWorkService\x12T\n\x0b\x43laimGroups\x12 .groupmesh.v1.ClaimGroupsRequest\x1a!.groupmesh.v1.ClaimGroupsResponse0\x01\x12O\n\nRenewLease\x12\x1f.groupmesh.v1.RenewLeaseRequest\x1a .groupmesh.v1.RenewLeaseResponse\x12R\n\x0bSubmitGroup\x12 .groupmesh.v1.SubmitGroupRequest\x1a!.groupmesh.v1.SubmitGroupResponse\x12\x64\n\x11\x42\x61tchSubmitGroups\x12&.groupmesh.v1.BatchSubmitGroupsRequest\x1a\'.groupmesh.v1.BatchSubmitGroupsResponse\x12U\n\x0cReleaseLease\x12!.groupmesh.v1.ReleaseLeaseRequest\x1a\".groupmesh.v1.ReleaseLeaseResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17groupmesh/v1/work.proto\x12\x0cgroupmesh.v1\x1a\x19groupmesh/v1/status.proto\x1a\x18groupmesh/v1/types.proto\"f\n\x05Lease\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\"\n\x05stage\x18\x02 \x01(\x0e\x32\x13.groupmesh.v1.Stage\x12\x0c\n\x04slot\x18\x03 \x01(\x03\x12\r\n\x05token\x18\x04 \x01(\t\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\"\x84\x01\n\x12\x43laimGroupsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\"\n\x05stage\x18\x02 \x01(\x0e\x32\x13.groupmesh.v1.Stage\x12\r\n\x05limit\x18\x03 \x01(\x05\x12\x15\n\rlease_seconds\x18\x04 \x01(\x01\x12\x14\n\x0cwait_seconds\x18\x05 \x01(\x01\":\n\x13\x43laimGroupsResponse\x12#\n\x06\x63laims\x18\x01 \x03(\x0b\x32\x13.groupmesh.v1.Claim\"\x91\x01\n\x05\x43laim\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.groupmesh.v1.Lease\x12\"\n\x05group\x18\x02 \x01(\x0b\x32\x13.groupmesh.v1.Group\x12+\n\x06policy\x18\x03 \x01(\x0b\x32\x1b.groupmesh.v1.PolicyVersion\x12\x13\n\x0b\x63onfig_json\x18\x04 \x01(\t\"7\n\x11RenewLeaseRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.groupmesh.v1.Lease\"\x14\n\x12RenewLeaseResponse\"\\\n\x12SubmitGroupRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.groupmesh.v1.Lease\x12\"\n\x05group\x18\x02 \x01(\x0b\x32\x13.groupmesh.v1.Group\"\x15\n\x13SubmitGroupResponse\"^\n\x18\x42\x61tchSubmitGroupsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x32\n\x08requests\x18\x02 \x03(\x0b\x32 .groupmesh.v1.SubmitGroupRequest\"C\n\x19\x42\x61tchSubmitGroupsResponse\x12&\n\x08statuses\x18\x01 \x03(\x0b\x32\x14.groupmesh.v1.Status\"Y\n\x13ReleaseLeaseRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.groupmesh.v1.Lease\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x0f\n\x07mistake\x18\x03 \x01(\x08\"\x16\n\x14ReleaseLeaseResponse\"/\n\x11\x41ppendLogsRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05lines\x18\x02 \x03(\t\"\x14\n\x12\x41ppendLogsResponse*A\n\x05Stage\x12\x15\n\x11STAGE_UNSPECIFIED\x10\x00\x12\x10\n\x0cSTAGE_SAMPLE\x10\x01\x12\x0f\n\x0bSTAGE_SCORE\x10\x02\x32\x96\x04\n\x0bWorkService\x12T\n\x0b\x43laimGroups\x12 .groupmesh.v1.ClaimGroupsRequest\x1a!.groupmesh.v1.ClaimGroupsResponse0\x01\x12O\n\nRenewLease\x12\x1f.groupmesh.v1.RenewLeaseRequest\x1a .groupmesh.v1.RenewLeaseResponse\x12R\n\x0bSubmitGroup\x12 .groupmesh.v1.SubmitGroupRequest\x1a!.groupmesh.v1.SubmitGroupResponse\x12\x64\n\x11\x42\x61tchSubmitGroups\x12&.groupmesh.v1.BatchSubmitGroupsRequest\x1a\'.groupmesh.v1.BatchSubmitGroupsResponse\x12U\n\x0cReleaseLease\x12!.groupmesh.v1.ReleaseLeaseRequest\x1a\".groupmesh.v1.ReleaseLeaseResponse\x12O\n\nAppendLogs\x12\x1f.groupmesh.v1.AppendLogsRequest\x1a .groupmesh.v1.AppendLogsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'groupmesh.v1.work_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_STAGE']._serialized_start=1000
-  _globals['_STAGE']._serialized_end=1065
+  _globals['_STAGE']._serialized_start=1088
+  _globals['_STAGE']._serialized_end=1153
   _globals['_LEASE']._serialized_start=94
   _globals['_LEASE']._serialized_end=196
   _globals['_CLAIMGROUPSREQUEST']._serialized_start=199
@@ -56,9 +56,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BATCHSUBMITGROUPSRESPONSE']._serialized_start=833
   _globals['_BATCHSUBMITGROUPSRESPONSE']._serialized_end=900
   _globals['_RELEASELEASEREQUEST']._serialized_start=902
-  _globals['_RELEASELEASEREQUEST']._serialized_end=974
-  _globals['_RELEASELEASERESPONSE']._serialized_start=976
-  _globals['_RELEASELEASERESPONSE']._serialized_end=998
-  _globals['_WORKSERVICE']._serialized_start=1068
-  _globals['_WORKSERVICE']._serialized_end=1521
+  _globals['_RELEASELEASEREQUEST']._serialized_end=991
+  _globals['_RELEASELEASERESPONSE']._serialized_start=993
+  _globals['_RELEASELEASERESPONSE']._serialized_end=1015
+  _globals['_APPENDLOGSREQUEST']._serialized_start=1017
+  _globals['_APPENDLOGSREQUEST']._serialized_end=1064
+  _globals['_APPENDLOGSRESPONSE']._serialized_start=1066
+  _globals['_APPENDLOGSRESPONSE']._serialized_end=1086
+  _globals['_WORKSERVICE']._serialized_start=1156
+  _globals['_WORKSERVICE']._serialized_end=1690
 # @@protoc_insertion_point(module_scope)

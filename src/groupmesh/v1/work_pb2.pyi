@@ -276,8 +276,11 @@ class ReleaseLeaseRequest(google.protobuf.message.Message):
 
     LEASE_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    MISTAKE_FIELD_NUMBER: builtins.int
     error: builtins.str
     """Set if the work failed, which spends one of the slot's three attempts."""
+    mistake: builtins.bool
+    """The run's code or settings do not load. That fails a run whose stage has accepted no group."""
     @property
     def lease(self) -> global___Lease:
         """As claimed."""
@@ -287,9 +290,10 @@ class ReleaseLeaseRequest(google.protobuf.message.Message):
         *,
         lease: global___Lease | None = ...,
         error: builtins.str = ...,
+        mistake: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["lease", b"lease"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "lease", b"lease"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "lease", b"lease", "mistake", b"mistake"]) -> None: ...
 
 global___ReleaseLeaseRequest = ReleaseLeaseRequest
 
@@ -302,3 +306,35 @@ class ReleaseLeaseResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___ReleaseLeaseResponse = ReleaseLeaseResponse
+
+@typing.final
+class AppendLogsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    LINES_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    """teams/{team}/runs/{run}"""
+    @property
+    def lines(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Up to 500. Each is cut to 2,000 characters."""
+
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        lines: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lines", b"lines", "run", b"run"]) -> None: ...
+
+global___AppendLogsRequest = AppendLogsRequest
+
+@typing.final
+class AppendLogsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___AppendLogsResponse = AppendLogsResponse

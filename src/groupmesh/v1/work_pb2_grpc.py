@@ -60,6 +60,11 @@ class WorkServiceStub(object):
                 request_serializer=groupmesh_dot_v1_dot_work__pb2.ReleaseLeaseRequest.SerializeToString,
                 response_deserializer=groupmesh_dot_v1_dot_work__pb2.ReleaseLeaseResponse.FromString,
                 _registered_method=True)
+        self.AppendLogs = channel.unary_unary(
+                '/groupmesh.v1.WorkService/AppendLogs',
+                request_serializer=groupmesh_dot_v1_dot_work__pb2.AppendLogsRequest.SerializeToString,
+                response_deserializer=groupmesh_dot_v1_dot_work__pb2.AppendLogsResponse.FromString,
+                _registered_method=True)
 
 
 class WorkServiceServicer(object):
@@ -101,6 +106,13 @@ class WorkServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AppendLogs(self, request, context):
+        """Adds to the lines that a run's members can read. The last 2,000 are kept for 30 days.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -128,6 +140,11 @@ def add_WorkServiceServicer_to_server(servicer, server):
                     servicer.ReleaseLease,
                     request_deserializer=groupmesh_dot_v1_dot_work__pb2.ReleaseLeaseRequest.FromString,
                     response_serializer=groupmesh_dot_v1_dot_work__pb2.ReleaseLeaseResponse.SerializeToString,
+            ),
+            'AppendLogs': grpc.unary_unary_rpc_method_handler(
+                    servicer.AppendLogs,
+                    request_deserializer=groupmesh_dot_v1_dot_work__pb2.AppendLogsRequest.FromString,
+                    response_serializer=groupmesh_dot_v1_dot_work__pb2.AppendLogsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -266,6 +283,33 @@ class WorkService(object):
             '/groupmesh.v1.WorkService/ReleaseLease',
             groupmesh_dot_v1_dot_work__pb2.ReleaseLeaseRequest.SerializeToString,
             groupmesh_dot_v1_dot_work__pb2.ReleaseLeaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AppendLogs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/groupmesh.v1.WorkService/AppendLogs',
+            groupmesh_dot_v1_dot_work__pb2.AppendLogsRequest.SerializeToString,
+            groupmesh_dot_v1_dot_work__pb2.AppendLogsResponse.FromString,
             options,
             channel_credentials,
             insecure,

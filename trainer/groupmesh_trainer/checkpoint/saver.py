@@ -44,6 +44,7 @@ class Saver:
         version: PolicyVersion,
         note: dict[str, Any] | None = None,
         with_optimizer: bool = True,
+        passed_over: Sequence[int] = (),
     ) -> None:
         """Copies the state, and leaves the writing to a thread. Every rank has to call this.
 
@@ -57,6 +58,7 @@ class Saver:
         if policy.grid:
             ranks.barrier()  # FSDP's own groups would not wait long for a rank that still writes.
         weights, state = policy.gather(exact=True), {"parts": count} | (note or {})
+        state |= {"passed_over": list(passed_over)} if passed_over else {}
         pieces: dict[str, _Pieces] = {}
         for (model, optimizer), prefix in zip(
             self._models, ("", "critic-") * with_optimizer, strict=False

@@ -14,7 +14,7 @@ import psutil
 
 from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.memory.advice import KILLED, trainer_advice
-from groupmesh.process import heartbeat
+from groupmesh.process import heartbeat, run_logs
 from groupmesh.process.tether import python_module, tethered, tethered_by_launcher
 from groupmesh_trainer.elastic.engines import OwnEngines
 from groupmesh_trainer.elastic.place import Place
@@ -133,7 +133,10 @@ class Node:
             with suppress(OSError):  # A full disk is for the ranks to report.
                 sys.stderr.buffer.write(chunk)
                 sys.stderr.flush()
-            tail.extend(((tail.pop() if tail else b"") + chunk)[-(2**16) :].split(b"\n"))
+            lines = ((tail.pop() if tail else b"") + chunk)[-(2**16) :].split(b"\n")
+            tail.extend(lines)
+            shown = (line.decode(errors="replace") for line in lines[:-1] if b"DEBUG" not in line)
+            run_logs.note(self._place.run.name, "trainer", shown)
 
     def _command(self, scratch: Path) -> list[str]:
         site, run, settings = self._site, self._place.run, self._config.trainer

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import grpc
+from prometheus_client import Gauge
 
 from groupmesh import rpc
 from groupmesh.config import Config
@@ -13,6 +14,8 @@ from groupmesh.v1.training_pb2 import ClaimRunResponse, FinishRunRequest, KeepRu
 from groupmesh.v1.training_pb2_grpc import TrainingServiceStub
 
 log = logging.getLogger(__name__)
+STEP = Gauge("groupmesh_host_step", "Of each run that this trainer host has a place in", ["run"])
+STARTS = Gauge("groupmesh_host_starts", "Of a run's trainer, since its last new step", ["run"])
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Place:
                 raise
             log.info("leaving %s: %s", self.run.name, error.details())
             return False
+        STEP.labels(self.run.name).set(step)
+        STARTS.labels(self.run.name).set(self.starts)
         if step > self._best_step:
             self._best_step, self.starts = step, 1
         return True

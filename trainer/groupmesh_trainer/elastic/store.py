@@ -1,5 +1,6 @@
 """Keeps torch.distributed's key-value store in the coordinator, so that it dies with no node."""
 
+import secrets
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -13,6 +14,7 @@ from groupmesh.v1 import training_pb2 as pb
 from groupmesh.v1.training_pb2_grpc import RendezvousServiceStub
 
 _POLL_SECONDS = 0.02
+_RECEIPTS = 8192
 
 
 class CoordinatorStore(distributed.Store):  # type: ignore[misc, name-defined]
@@ -44,13 +46,19 @@ class CoordinatorStore(distributed.Store):  # type: ignore[misc, name-defined]
         return self.peek(key)[1:]
 
     def add(self, key: str, value: int) -> int:
-        held = self.peek(key)
+        """The value is the total, and a receipt for each recent addition. So one whose reply was
+        lost counts once, even if others have added since."""
+        held, mark = self.peek(key), secrets.token_hex(6).encode()
         while True:
-            # With a mark of our own, or two who add 1 at once would both seem to have won.
-            total = int(held[1:].partition(b" ")[0] or 0) + value
-            wanted = b"=%d %d" % (total, time.time_ns() ^ id(self))
-            if (held := self.swap(key, held, wanted)) == wanted:
-                return total
+            total, *receipts = held[1:].split() or [b"0"]
+            if own := next((r for r in receipts if r.startswith(mark)), None):
+                return int(own.removeprefix(mark))
+            if not value and held:
+                return int(total)
+            after = b"%d" % (int(total) + value)
+            held = self.swap(
+                key, held, b" ".join([b"=" + after, *receipts[-_RECEIPTS:], mark + after])
+            )
 
     def compare_set(
         self, key: str, expected_value: str | bytes, desired_value: str | bytes

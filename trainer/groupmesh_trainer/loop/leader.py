@@ -4,10 +4,10 @@ import logging
 import math
 import time
 from collections.abc import Sequence
-from concurrent import futures
 from contextlib import closing
 from pathlib import Path
 
+from groupmesh.data.slots import Progress
 from groupmesh.data.snapshot import IndexedSnapshot
 from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.formats import object_store
@@ -15,7 +15,6 @@ from groupmesh.process import tracing
 from groupmesh.process.hardware import shares_gpu
 from groupmesh.runs.changes import record_changes
 from groupmesh.runs.checkpoints import versioned, versions
-from groupmesh.runs.curves import best_step, has_stalled, is_evaluated, is_new_curve
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.episodes import EpisodeWriter
 from groupmesh.runs.eval_episodes import roll_back
@@ -26,6 +25,7 @@ from groupmesh.runs.records import RecordFile, read_record
 from groupmesh.v1.types_pb2 import Group, PolicyVersion
 from groupmesh_trainer.loop.accounting import FailureWatch, SourceMetrics, ledger_line
 from groupmesh_trainer.loop.curriculum import Curriculum
+from groupmesh_trainer.loop.evaluations import Evaluations
 from groupmesh_trainer.loop.link import Link
 from groupmesh_trainer.loop.steps import Steps
 from groupmesh_trainer.loop.trackers import Trackers
@@ -47,11 +47,11 @@ class Leader:
         self, learner: Steps, link: Link, directory: RunDirectory, evaluator: Evaluator
     ) -> None:
         self._learner, self._link = learner, link
-        self._directory, self._evaluator, self._config = directory, evaluator, evaluator.config
+        self._directory, self._config = directory, evaluator.config
         self._failures = FailureWatch(self._config)
         self._takes_turns = shares_gpu(self._config)
         self._latest_metrics: dict[str, float] = {}
-        self._stopping = False
+        self._stopping = self._is_unevaluated = False
 
         self._uploads = RecordUploads(directory, link.attach(), link.attempt)
         if chosen := take_over(directory, link.attempt):
@@ -60,8 +60,16 @@ class Leader:
         if not learner.is_finite():
             source = chosen.folder if chosen else "start_from"
             raise UserError(f"{source}: its weights are not finite. Start from an earlier step")
-        # The step of the last checkpoint that was begun, and of the last that was committed.
-        self._saving_step = self._saved_step = step = self._learner.step
+        self._now = Progress(
+            self._config, step := learner.step, chosen.passed_over if chosen else ()
+        )
+        # At the last checkpoint that was begun, and at the last that was committed.
+        self._saving = self._saved = self._now
+        if self._now.passed_over and self._config.data.curriculum:
+            raise UserError(
+                "data.curriculum: the run has slots that it passed over. "
+                "Train some steps with rollout.take=in_order first"
+            )
         self._metrics = RecordFile(directory.metrics, step)
         self._ledger = RecordFile(directory.ledger, step)
         self._curriculum = None
@@ -69,8 +77,7 @@ class Leader:
             rows, ledger = IndexedSnapshot(directory.train_rows), read_record(directory.ledger)
             self._curriculum = Curriculum(directory.read(), rows, ledger, step)
         self._by_source = SourceMetrics(self._config)
-        self._evaluations = RecordFile(directory.evaluations, step if chosen else -1)
-        self._results = list(read_record(directory.evaluations))
+        self._evaluations = Evaluations(evaluator, link, directory, step if chosen else -1)
         roll_back(directory.eval_episodes, step)
         record_changes(directory, step)
         self._episodes = EpisodeWriter(directory.episodes, step, self._config.episodes_mb * 2**20)
@@ -79,7 +86,7 @@ class Leader:
             object_store.remove(folder)
         self._uploads.now()
         self._uploads.drop_earlier()
-        self._published: list[Path] = []
+        self._published: dict[int, Path] = {}
         self._policy, self._published_step = PolicyVersion(), -1
         self._hand_over()
 
@@ -91,6 +98,7 @@ class Leader:
             if self._learner.step % self._config.trainer.checkpoint_every == 0:
                 self._checkpoint()
             ended += self._evaluate()
+        self._collect(wait=True)
         self._checkpoint()
         self._learner.saver.wait()
         self._uploads.now()
@@ -104,10 +112,7 @@ class Leader:
             record.close()
 
     def _is_over(self) -> bool:
-        if self._learner.step >= self._config.trainer.steps:
-            return True
-        patience = self._config.eval.patience
-        return bool(patience and has_stalled(self._results, self._evaluator.curve, patience))
+        return self._learner.step >= self._config.trainer.steps or self._evaluations.has_stalled
 
     def _should_stop(self) -> bool:
         self._stopping = self._learner.should_stop()
@@ -117,7 +122,8 @@ class Leader:
         """Waits for the next step's groups, and returns none if the trainer is told to stop."""
         while not self._should_stop():
             self._sync()
-            if groups := self._link.read(self._learner.step + 1, wait_seconds=1):
+            self._collect(wait=False)
+            if groups := self._link.read(self._now, wait_seconds=1):
                 self._failures.check(groups)
                 return groups
         return []
@@ -132,6 +138,7 @@ class Leader:
             updated = time.monotonic()
             self._sync()  # A trainer that has been fenced finds out before it writes anything.
             if is_finite := math.isfinite(update["update_rms"]):
+                self._now = self._now.after([group.slot for group in groups])
                 self._announce()
         ended = time.monotonic()
         self._latest_metrics = {
@@ -142,11 +149,19 @@ class Leader:
             "publish_seconds": ended - updated,
             "seconds": ended - previous_end,
         }
-        self._episodes.write(step, groups)
-        self._trackers.send(step, self._latest_metrics)
-        self._ledger.append(*(lines := [ledger_line(g, step, self._config) for g in groups]))
+        first = (step - 1) * len(groups)
+        lines = [
+            ledger_line(group, step, self._config)
+            | ({} if place == group.slot else {"place": place})
+            for place, group in enumerate(groups, first)
+        ]
         if self._curriculum:
             self._curriculum.advance(step, lines)
+        if is_finite:  # Sampling goes on while the records are written.
+            self._sync()
+        self._episodes.write(step, groups)
+        self._trackers.send(step, self._latest_metrics)
+        self._ledger.append(*lines)
         self._metrics.append({"step": step, **self._latest_metrics})
         self._uploads.soon()
         if not is_finite:  # The step is recorded first, for `doctor` to read.
@@ -166,10 +181,9 @@ class Leader:
 
     def _sync(self) -> None:
         if self._learner.saver.check():
-            self._saved_step = self._saving_step
-        saved = min(self._saved_step, self._policy.step)
+            self._saved = self._saving
         rows = self._curriculum.chosen if self._curriculum else {}
-        self._link.sync(self._policy, saved, self._latest_metrics, rows)
+        self._link.sync(self._policy, self._now, self._saved, self._latest_metrics, rows)
 
     def _version(self) -> PolicyVersion:
         return PolicyVersion(
@@ -192,46 +206,55 @@ class Leader:
             self._set_engines(asleep=False)
 
     def _publish(self) -> PolicyVersion:
-        """Publishes the weights, and deletes the version to which no open slot can be pinned."""
-        if len(self._published) > self._config.rollout.max_staleness:
-            object_store.remove(self._published.pop(0))
+        """Publishes the weights, and deletes the versions that nothing can be sampling from."""
+        for step in [step for step in self._published if step < self._now.oldest_weights]:
+            if step != self._evaluations.step:
+                object_store.remove(self._published.pop(step))
         if self._learner.is_base_model:
             return self._version()  # Engines have it already.
         folder = versioned(self._directory.weights, self._learner.step, self._link.attempt)
-        self._published.append(folder)
+        self._published[self._learner.step] = folder
         return self._learner.publish(folder, self._version())
 
     def _checkpoint(self) -> None:
         step = self._learner.step
-        if step == self._saving_step:
+        if step == self._saving.step:
             return
-        for record in (self._metrics, self._ledger, self._evaluations):
+        # No checkpoint may pass an evaluation that is missing, or a resume would never make it.
+        self._collect(wait=True)
+        if self._is_unevaluated:
+            return
+        for record in (self._metrics, self._ledger, self._evaluations.record):
             record.make_durable()
         self._uploads.now()
         self._learner.save(
-            versioned(self._directory.checkpoints, step, self._link.attempt), self._version()
+            versioned(self._directory.checkpoints, step, self._link.attempt),
+            self._version(),
+            self._now.passed_over,
         )
         # Saving began by waiting for the one before.
-        self._saved_step, self._saving_step = self._saving_step, step
+        self._saved, self._saving = self._saving, self._now
 
     def _evaluate(self) -> float:
-        """Evaluates the policy if an evaluation is due, and returns the seconds that it took."""
-        step, settings = self._learner.step, self._config.eval
-        due = settings.is_due(step, self._config.trainer.steps)
-        due = due or bool(settings.every and is_new_curve(self._results, self._evaluator.curve))
-        if not due or is_evaluated(self._results, step, self._evaluator.curve):
+        """Begins an evaluation if one is due, and returns the seconds for which training waits."""
+        step, evaluations, started = self._learner.step, self._evaluations, time.monotonic()
+        if not evaluations.is_due(step):
             return 0.0
-        started = time.monotonic()
+        self._collect(wait=True)
         self._hand_over()
-        job = self._link.start(self._evaluator.evaluate(self._policy))
-        while not (job.cancelled() or futures.wait([job], timeout=1).done):
-            if self._should_stop():
-                job.cancel()
-        if not job.cancelled():
-            self._evaluations.append(result := job.result())
-            self._results.append(result)
-            self._uploads.now()
-            self._trackers.send(step, tracked_figures(result))
-            if best_step(self._results) == step:
+        if evaluations.may_overlap:  # These weights may turn out to be the best.
+            self._checkpoint()
+        evaluations.start(self._policy)
+        if not evaluations.may_overlap:
+            self._collect(wait=True)
+            if evaluations.is_best(step):
                 self._checkpoint()
         return time.monotonic() - started
+
+    def _collect(self, *, wait: bool) -> None:
+        step = self._evaluations.step
+        if result := self._evaluations.collect(self._should_stop if wait else None):
+            self._uploads.now()
+            self._trackers.send(self._learner.step, tracked_figures(result))
+        elif wait and step is not None and step < self._learner.step:
+            self._is_unevaluated = True

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import grpc
 
 from groupmesh import rpc
+from groupmesh.data.slots import Progress
 from groupmesh.errors import GroupmeshError, UserError
 from groupmesh.v1 import training_pb2 as pb
 from groupmesh.v1.engines_pb2 import SetAsleepRequest
@@ -60,18 +61,28 @@ class Link:
     def sync(
         self,
         policy: PolicyVersion,
-        checkpoint: int,
+        now: Progress,
+        saved: Progress,
         metrics: Mapping[str, float],
         rows: Mapping[int, int],
     ) -> None:
         request = pb.SyncRequest(
-            run=self.run, token=self._token, policy=policy, checkpoint_step=checkpoint, rows=rows
+            run=self.run,
+            token=self._token,
+            policy=policy,
+            checkpoint_step=saved.step,
+            rows=rows,
+            passed_over=now.passed_over,
+            checkpoint_passed_over=min(saved.passed_over, default=None),
         )
         request.metrics.update(metrics)
         self._wait(rpc.call(self._stub.Sync, request))
 
-    def read(self, step: int, wait_seconds: float) -> list[Group]:
-        request = pb.ReadBatchRequest(run=self.run, step=step, wait_seconds=wait_seconds)
+    def read(self, now: Progress, wait_seconds: float) -> list[Group]:
+        """Returns the next step's groups, or none."""
+        request = pb.ReadBatchRequest(
+            run=self.run, step=now.step + 1, wait_seconds=wait_seconds, passed_over=now.passed_over
+        )
         replies = self._wait(rpc.collect(self._stub.ReadBatch, request))
         return [group for reply in replies for group in reply.groups]
 

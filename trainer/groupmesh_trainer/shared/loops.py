@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from groupmesh.errors import GroupmeshError, describe
+from groupmesh.process import run_logs
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.mirror import pull_inputs
 from groupmesh.v1.adapters_pb2_grpc import AdapterServiceStub
@@ -52,6 +53,7 @@ class SharedLoop:
     def _attempt(self, loop: asyncio.AbstractEventLoop) -> str:
         """Returns what went wrong, if the run is to be tried again."""
         site, run, config = self._place.site, self._place.run, self._place.config
+        run_logs.current_run.set(run.name)
         with (
             closing(Link(site.coordinator, run.name, site.gateway, loop=loop)) as link,
             closing(RemoteLearner(config, self._dtype, self._trainer, link, self._stop)) as learner,

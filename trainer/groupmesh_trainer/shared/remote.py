@@ -122,9 +122,9 @@ class RemoteLearner(Steps):
         policy: PolicyVersion = _result(self._send("SaveState", request)).state.policy
         return policy
 
-    def save(self, folder: Path, version: PolicyVersion) -> None:
+    def save(self, folder: Path, version: PolicyVersion, passed_over: Sequence[int] = ()) -> None:
         self.saver.wait()
-        request = pb.SaveStateRequest(version=version, with_optimizer=True)
+        request = pb.SaveStateRequest(version=version, with_optimizer=True, passed_over=passed_over)
         self.saver.running = self._send("SaveState", request)
 
     def offload(self) -> None:

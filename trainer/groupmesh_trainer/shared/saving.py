@@ -1,6 +1,5 @@
 """Saves a tenant's weights. Only the copy is made on the device, and the rest holds up nobody."""
 
-import asyncio
 import math
 import re
 import secrets
@@ -17,6 +16,7 @@ from groupmesh.runs.mirror import pull_history
 from groupmesh.server.access import caller
 from groupmesh.server.links import refuse_links
 from groupmesh.server.statuses import Refusal, require
+from groupmesh.server.threads import in_thread
 from groupmesh.v1 import adapters_pb2 as pb
 from groupmesh.v1.runs_pb2 import CreateRunRequest
 from groupmesh.v1.runs_pb2_grpc import RunServiceStub
@@ -54,16 +54,17 @@ class Saving:
         if given.HasField("probe"):
             version.probe.CopyFrom(given.probe)
         kind = "checkpoints" if request.with_optimizer else "weights"
-        folder = await asyncio.to_thread(
-            self._states.new_folder, run, kind, given.step, given.attempt
-        )
+        folder = await in_thread(self._states.new_folder, run, kind, given.step, given.attempt)
         if not request.with_optimizer:
             return pb.SavedState(policy=await _publish(tenant, folder, version, release))
         directory = self._states.directory(run)
-        await asyncio.to_thread(refuse_links, directory.checkpoints)
-        await asyncio.to_thread(refuse_links, directory.evaluations)
-        await asyncio.to_thread(pull_history, directory)  # They say which steps have to stay.
-        await _checkpoint(tenant, partial(tenant.adapter.saver.start, folder, version), release)
+        await in_thread(refuse_links, directory.checkpoints)
+        await in_thread(refuse_links, directory.evaluations)
+        await in_thread(pull_history, directory)  # They say which steps have to stay.
+        start = partial(
+            tenant.adapter.saver.start, folder, version, passed_over=request.passed_over[:]
+        )
+        await _checkpoint(tenant, start, release)
         return pb.SavedState()
 
     async def _for_client(
@@ -75,7 +76,7 @@ class Saving:
         require(0 <= request.ttl_seconds < math.inf, "ttl_seconds must be at least 0")
         suffix = label_id(label, request.with_optimizer) if label else secrets.token_hex(8)
         await self._make_room(tenant)
-        earlier = await asyncio.to_thread(states.labelled, run, suffix) if label else []
+        earlier = await in_thread(states.labelled, run, suffix) if label else []
         if earlier and not request.overwrite:
             raise Refusal(
                 grpc.StatusCode.ALREADY_EXISTS, f"{label!r} has been saved. Set overwrite"
@@ -85,7 +86,7 @@ class Saving:
         version = PolicyVersion(run=run, step=tenant.steps, attempt=attempt)
         version.probe.CopyFrom(await tenant.compute(partial(make_probe, tenant.adapter, [])))
         kind = "checkpoints" if label else "weights"
-        folder = await asyncio.to_thread(states.new_folder, run, kind, tenant.steps, attempt)
+        folder = await in_thread(states.new_folder, run, kind, tenant.steps, attempt)
         if label:
             now, ttl = time.time(), request.ttl_seconds
             note = {"label": label, "created": now, "expires": ttl and now + ttl}
@@ -97,9 +98,9 @@ class Saving:
         else:
             await _publish(tenant, folder, version, release)
         for state in earlier:
-            await asyncio.to_thread(states.remove, state.name)
-        await asyncio.to_thread(states.thin_out, run)
-        return await asyncio.to_thread(states.get, f"{run}/{kind}/{folder.name}")
+            await in_thread(states.remove, state.name)
+        await in_thread(states.thin_out, run)
+        return await in_thread(states.get, f"{run}/{kind}/{folder.name}")
 
     async def _make_room(self, tenant: Tenant) -> None:
         """Checks the team's quota, and makes the run that holds the adapter's states."""
@@ -109,8 +110,8 @@ class Saving:
                 f"there is no room: the team may store {limit:,} bytes. Delete a state or a run"
             )
             raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, reason)
-        if not await asyncio.to_thread(self._states.config, tenant.run):
-            await asyncio.to_thread(self._states.begin, tenant.run, tenant.config)
+        if not await in_thread(self._states.config, tenant.run):
+            await in_thread(self._states.begin, tenant.run, tenant.config)
         parent, _, run_id = tenant.run.partition("/runs/")
         creation = CreateRunRequest(parent=parent, run_id=run_id, request_id=tenant.name)
         creation.directory, creation.states_only = tenant.config.output_dir, True
@@ -121,7 +122,7 @@ async def _checkpoint(tenant: Tenant, start: Callable[[], None], release: Releas
     async with tenant.saving:
         await tenant.compute(start)
         release()
-        await asyncio.to_thread(tenant.adapter.saver.wait)
+        await in_thread(tenant.adapter.saver.wait)
 
 
 async def _publish(
@@ -138,4 +139,4 @@ async def _publish(
                 object_store.evict(folder / name)
             return policy.publish(folder, version, digests)
 
-    return await asyncio.to_thread(write)
+    return await in_thread(write)

@@ -27,6 +27,7 @@ from groupmesh.server.access import caller
 from groupmesh.server.links import refuse_links
 from groupmesh.server.names import ID, check_run
 from groupmesh.server.statuses import REFUSALS, Context, Refusal, as_status, require
+from groupmesh.server.threads import in_thread
 from groupmesh.v1 import adapters_pb2 as pb
 from groupmesh.v1.adapters_pb2_grpc import AdapterServiceServicer
 from groupmesh.v1.runs_pb2 import GetRunRequest
@@ -121,10 +122,10 @@ class Adapters(AdapterServiceServicer):
     ) -> pb.ListStatesResponse:
         async with _handling(context):
             if request.name.count("/") == 3:
-                states = await asyncio.to_thread(self._states.labelled, check_run(request.name))
+                states = await in_thread(self._states.labelled, check_run(request.name))
             else:
                 run_of(request.name)
-                states = [await asyncio.to_thread(self._states.get, request.name)]
+                states = [await in_thread(self._states.get, request.name)]
             return pb.ListStatesResponse(states=states)
 
     async def DeleteState(
@@ -132,9 +133,9 @@ class Adapters(AdapterServiceServicer):
     ) -> pb.DeleteStateResponse:
         async with _handling(context):
             run_of(request.name)
-            state = await asyncio.to_thread(self._states.get, request.name)
+            state = await in_thread(self._states.get, request.name)
             require(state.label, "only a state with a label is deleted here")
-            await asyncio.to_thread(self._states.remove, request.name)
+            await in_thread(self._states.remove, request.name)
             return pb.DeleteStateResponse()
 
     async def _verb(
@@ -175,9 +176,7 @@ class Adapters(AdapterServiceServicer):
         if tenant := self._tenants.get(self._checked(name, ID)):
             require(not tenant.has_loop or caller().role != ROLE_MEMBER, "that adapter is a run's")
             return tenant
-        states = await asyncio.to_thread(
-            self._states.labelled, name.replace("/adapters/", "/runs/")
-        )
+        states = await in_thread(self._states.labelled, name.replace("/adapters/", "/runs/"))
         last = next((state for state in reversed(states) if state.has_optimizer), None)
         saved = (
             f"Its last saved state is {last.label!r}, {last.name}"
@@ -202,16 +201,16 @@ class Adapters(AdapterServiceServicer):
         checkpoint, lora = None, request.lora
         if request.state:
             run_of(request.state)
-            state = await asyncio.to_thread(states.get, request.state)
+            state = await in_thread(states.get, request.state)
             require(
                 state.has_optimizer or not request.with_optimizer, "that state has no optimizer"
             )
-            checkpoint, lora = await asyncio.to_thread(states.checkpoint, request.state), state.lora
+            checkpoint, lora = await in_thread(states.checkpoint, request.state), state.lora
         config = await (self._of_run(run, team) if request.run else self._of_client(run, lora))
         tenant = Tenant(request.name, run, bool(request.run), config, self._base, self._device)
         tenant.adapter = await tenant.compute(partial(SharedAdapter, config, self._base))
         if checkpoint:
-            await asyncio.to_thread(lambda: list(map(checkpoint.fetch, checkpoint.files)))
+            await in_thread(lambda: list(map(checkpoint.fetch, checkpoint.files)))
             await tenant.compute(
                 partial(tenant.adapter.saver.restore, checkpoint, request.with_optimizer)
             )
@@ -229,15 +228,15 @@ class Adapters(AdapterServiceServicer):
         config.output_dir = str(directory.root)
         key = needs_own_trainer(config, self._base.description)
         require(not key, f"{key}: the run needs a trainer of its own")
-        await asyncio.to_thread(refuse_links, directory.start)
-        await asyncio.to_thread(pull_folder, directory.start)
+        await in_thread(refuse_links, directory.start)
+        await in_thread(pull_folder, directory.start)
         return config
 
     async def _of_client(self, run: str, lora: pb.LoraSettings) -> Config:
         base = self._base.description
         require(0 < lora.rank <= base.max_rank, f"rank must be from 1 to {base.max_rank}")
         require(len(lora.targets) <= 256, "there are too many targets")
-        if await asyncio.to_thread(self._states.config, run):
+        if await in_thread(self._states.config, run):
             raise Refusal(StatusCode.ALREADY_EXISTS, f"{run} exists. Take another id")
         directory = self._states.directory(run)
         shape = {

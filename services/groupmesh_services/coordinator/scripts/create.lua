@@ -6,9 +6,10 @@ if redis.call('HDEL', meta, 'rejected') == 1 or (get('revision') or '0') ~= revi
   redis.call('DEL', queues.score, pending, scored, accepted)
 end
 detach()
-redis.call('HDEL', meta, 'error', 'user_error', 'step')
+redis.call('HDEL', meta, 'error', 'user_error', 'step', 'proven:sample', 'proven:score', 'rendezvous_bytes')
 redis.call('DEL', hosts, rendezvous)
 redis.call('HSET', meta, 'request_id', request_id, 'format', format, 'directory', directory,
   'config', config, 'state', state, 'launch', launch, 'max_nodes', max_nodes, 'seat_ms', seat_ms,
   'revision', revision)
+moved()
 announce('run')

@@ -7,11 +7,13 @@ local queues = {          -- sorted sets: slot -> when it can be claimed
 local leases = KEYS[4]    -- hash: slot -> the current lease's token
 local pending = KEYS[5]   -- hash: slot -> a group that waits for scores, or for a draw
 local scored = KEYS[6]    -- hash: slot -> a finished group
-local accepted = KEYS[7]  -- hash: stage:slot -> the token of the accepted submit
+local accepted = KEYS[7]  -- hash: stage:slot -> the token of the accepted submit, step:N -> slots
 local setbacks = KEYS[8]  -- hash: failed:slot and expired:slot -> a count
 local hosts = KEYS[9]     -- sorted set: trainer host -> when it loses its place
 local rendezvous = KEYS[10]  -- hash: what its nodes tell each other
 local engines = KEYS[11]  -- hash: trainer host -> the engines that it runs for this run
+
+local logs = KEYS[12]     -- stream: what its members can read
 
 local function now()
   local time = redis.call('TIME')
@@ -29,6 +31,11 @@ end
 
 local function holds(stage, slot, token)
   return redis.call('HGET', leases, slot) == token and redis.call('ZSCORE', queues[stage], slot)
+end
+
+-- Notes that the run has moved on, and so is not waiting.
+local function moved()
+  redis.call('HSET', meta, 'moved', now())
 end
 
 local function announce(topic)

@@ -4,6 +4,7 @@ local function submit(stage, slot, token, destination, group)
   if not holds(stage, slot, token) then return 0 end
 
   redis.call('HSET', accepted, stage .. ':' .. slot, token)
+  redis.call('HSET', meta, 'proven:' .. stage, 1, 'moved', now())
   redis.call('HDEL', leases, slot)
   redis.call('HDEL', setbacks, 'failed:' .. slot, 'expired:' .. slot)
   redis.call('ZREM', queues[stage], slot)

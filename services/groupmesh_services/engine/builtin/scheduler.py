@@ -3,7 +3,7 @@
 import logging
 import math
 import queue
-from collections import deque
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -32,12 +32,15 @@ from groupmesh_services.engine.builtin.residency import Residency
 from groupmesh_services.engine.builtin.runner import ModelRunner
 from groupmesh_services.engine.builtin.sampler import sample
 from groupmesh_services.engine.builtin.tuned import TunedRunner
+from groupmesh_services.engine.builtin.turns import Turns
 
 log = logging.getLogger(__name__)
+# While teams share the engine, at most this much is prefilled between two decoding steps.
+_CPU_CHUNK_TOKENS = 256
 
 
 class Scheduler:
-    """Takes requests in order. Any thread may call `submit`, `call`, `status` and `stop`."""
+    """Takes requests as `Turns` says. Any thread may call `submit`, `call`, `status` and `stop`."""
 
     def __init__(
         self, model: Any, settings: EngineSettings, family: Family | None, device: torch.device
@@ -58,7 +61,9 @@ class Scheduler:
         # A row's recurrent state takes the room of so many tokens, and its prompt's as much.
         self._state_tokens: int = 2 * recurrent_bytes(model.config) // token_bytes
         self._arrivals: queue.SimpleQueue[Job | Callable[[], None] | None] = queue.SimpleQueue()
-        self._waiting: deque[Job] = deque()
+        self._waiting = Turns()
+        self._chunk_tokens = _CPU_CHUNK_TOKENS if device.type == "cpu" else PREFILL_TOKENS
+        self._step_seconds = 0.0
         self._running: list[Job] = []
         self._errands: list[Callable[[], None]] = []
         self._stopped = False
@@ -111,8 +116,22 @@ class Scheduler:
         self._receive(wait=not (self._running or self._waiting or self._errands))
         while self._errands and not self._running:
             self._errands.pop(0)()
+        started, team = time.monotonic(), self._waiting.next_team(self._running)
+        joining, has_prefilled = ([], False) if team is None else self._admit(team)
+        decoded = list(self._running)
+        self._compute(joining)
+        seconds = time.monotonic() - started
+        if team is not None and has_prefilled:
+            # A GPU does not say where one part ends, so the step is taken to cost as the last did.
+            step = min(self._step_seconds, seconds) if decoded else 0
+            self._waiting.charge_prefill(team, seconds - step)
+            seconds = step
+        if decoded:
+            self._waiting.charge_step(decoded, seconds)
+            self._step_seconds = seconds
+
+    def _compute(self, joining: list[Job]) -> None:
         continuing = [job.last_token for job in self._running]
-        joining = self._admit()
         if scoring := [job for job in joining if job.to_score]:
             self._score(scoring)
             joining = [job for job in joining if not job.done]
@@ -173,32 +192,60 @@ class Scheduler:
         with suppress(queue.Empty):
             while arrival := self._arrivals.get(block=wait):
                 if isinstance(arrival, Job):
-                    self._waiting.append(arrival)
+                    self._waiting.push(arrival)
                 else:
                     self._errands.append(arrival)
                 wait = False
             self._stopped = True
 
-    def _admit(self) -> list[Job]:
+    def _admit(self, team: str) -> tuple[list[Job], bool]:
+        """Returns the team's jobs that join, and whether any work is done for the team."""
         joining: list[Job] = []
         prefills: dict[Any, int] = {}
-        while self._waiting:
-            job, batch = self._waiting[0], self._running + joining
+        most = self._chunk_tokens if self._waiting.has_rivals(team) else PREFILL_TOKENS
+        while waiting := self._waiting.queue_of(team):
+            job, batch = waiting[0], self._running + joining
             if job.done:
-                self._waiting.popleft()
+                waiting.popleft()
                 continue
             if batch and not self._fits(job, batch):
-                break
+                if not (row := self._waiting.to_preempt(job, self._running, len(joining))):
+                    break
+                self._drop_finished(also=row)
+                row.preempt()
+                self._waiting.push(row, first=True)
+                continue
             if (key := (job.scope, job.prompt, job.to_score and id(job))) not in prefills:
                 cost = self.runner.to_prefill(job)
-                if prefills and sum(prefills.values()) + cost > PREFILL_TOKENS:
+                if prefills and sum(prefills.values()) + cost > most:
                     break
                 prefills[key] = cost
-            self._waiting.popleft()
+                if job.is_chunked and cost > most + 1:
+                    if self._load(job, batch):
+                        self._prefill_chunk(job, cost, most)
+                    break
+            waiting.popleft()
             if self._load(job, batch) and self._encode_media(job):
                 joining.append(job)
             self._receive(wait=False)  # The rest of a step arrives while its weights load.
-        return joining
+        return joining, bool(prefills)
+
+    def _prefill_chunk(self, job: Job, left: int, tokens: int) -> None:
+        """Computes the next tokens of a long prompt into the prefix cache."""
+        length = len(job.prompt) - left + tokens + 1
+        part, is_wanted = job.first_part(length), length > len(job.prompt) - job.to_score
+        try:
+            scores = self.runner.score([part]).cpu()
+        except Exception as error:
+            log.exception("a batch failed")
+            job.fail(self._refusal_after(error, 1 + len(self._running)))
+            return
+        if not scores.isfinite().all():
+            job.fail(_not_finite())
+        elif is_wanted:
+            job.accept_scores(scores.tolist())
+        gained = left - self.runner.to_prefill(job)
+        job.is_chunked, job.prefilled = gained > 0, job.prefilled + max(gained, 0)
 
     def _fits(self, job: Job, batch: list[Job]) -> bool:
         return (
@@ -238,9 +285,9 @@ class Scheduler:
             job.fail(Refusal(code, f"media: {error if is_bad else describe(error)}"))
         return not job.done
 
-    def _drop_finished(self) -> None:
+    def _drop_finished(self, also: Job | None = None) -> None:
         """Removes finished rows. The last rows fill the gaps, so that few move in the KV cache."""
-        alive = [row for row, job in enumerate(self._running) if not job.done]
+        alive = [row for row, job in enumerate(self._running) if not job.done and job is not also]
         if len(alive) == len(self._running):
             return
         staying = set(alive)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from groupmesh.config.rewards import RewardTerm
-from groupmesh.errors import UserError, suggest
+from groupmesh.errors import UserError, describe, suggest
 from groupmesh.plugins.loading import import_target, locate
 from groupmesh.protocol.prompts import ground_truth
 from groupmesh.v1.reward_pb2 import ScoreRequest
@@ -56,20 +56,23 @@ def load_function(term: RewardTerm, timeout: float, run: RunFacts) -> Scorer:
         function, options = function(**options), {}
     if not callable(function):
         raise UserError(f"{term.name} gives {function!r:.80}, which is not a function")
-    call = _Call(function, bind(function, options, term.name), options)
+    call = _Call(function, bind(function, options, term.name), options, timeout)
     convention, inner = call.binding.convention, inspect.unwrap(undecorated(function))
     if term.completions and convention != "trl":
         raise UserError(f"{term.name} is not a TRL function, so `completions` would be ignored")
     file = str(source) if (source := term.function[0]).is_absolute() else _file_of(inner)
     awaits = _is_async(function) or _is_async(inner)
-    scorer = partial(Scorer, explain=partial(locate, filename=file), awaits=awaits)
+    scorer = partial(
+        Scorer,
+        explain=partial(locate, filename=file),
+        awaits=awaits,
+        loop=call.loop if _is_async(function) else None,
+    )
     if convention == "trl":
         form = term.completions or ("messages" if call.binding.wants_messages else None)
         return scorer(partial(_trl, call, form, run, file), batched=True, grouped=True)
     if convention == "verl_batch":
         return scorer(partial(_verl_batch, call), batched=True, grouped=True)
-    if _is_async(function):
-        return scorer(partial(_verl_concurrent, call, timeout), batched=True)
     return scorer(lambda items: [call.wait(_verl(call, item)) for item in items])
 
 
@@ -98,12 +101,16 @@ def _file_of(function: Function) -> str:
 class _Call:
     """Calls a reward function, passing by keyword whatever it takes."""
 
-    def __init__(self, function: Function, binding: Binding, options: dict[str, Any]) -> None:
+    def __init__(
+        self, function: Function, binding: Binding, options: dict[str, Any], timeout: float
+    ) -> None:
         self._function, self.binding, self._options = function, binding, options
         named = named_parameters(function).values()
         self._positional_only = [p for p in named if p.kind is p.POSITIONAL_ONLY]
         # One loop for the process's life, since users keep clients that are bound to it.
-        self._loop = asyncio.new_event_loop()
+        self.loop = asyncio.new_event_loop()
+        # Just inside the pool's own limit, which would cost all that wait their process.
+        self._timeout = 0.9 * timeout
 
     def __call__(self, offered: dict[str, Any], on_request: dict[str, Any]) -> Any:
         """Calls it. Values `on_request` go only to parameters bound to them, not `**kwargs`."""
@@ -118,7 +125,22 @@ class _Call:
         return self._function(*first, **taken)
 
     def wait(self, result: Any) -> Any:
-        return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
+        if not inspect.isawaitable(result):
+            return result
+        if not self.loop.is_running():
+            return self.loop.run_until_complete(result)
+        return asyncio.run_coroutine_threadsafe(self._in_time(result), self.loop).result()
+
+    async def _in_time(self, result: Awaitable[Any]) -> Any:
+        try:
+            async with asyncio.timeout(self._timeout) as limit:
+                return await result
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise UserError("no result within scoring.timeout") from None
+        except SystemExit as error:  # It would end the loop.
+            raise UserError(describe(error)) from None
 
 
 def _verl(call: _Call, item: ScoreRequest) -> Any:
@@ -129,18 +151,6 @@ def _verl_batch(call: _Call, items: Sequence[ScoreRequest]) -> Any:
     rows = [verl_arguments(item) for item in items]
     offered = {f"{key}s": [row[key] for row in rows] for key in VERL}
     return call.wait(call(offered, {f"{PROMPT}s": list(map(prompt_text, items))}))
-
-
-def _verl_concurrent(call: _Call, timeout: float, items: Sequence[ScoreRequest]) -> Any:
-    async def one(item: ScoreRequest) -> Any:
-        # Just inside the pool's own limit, which would cost the whole batch its process.
-        return await asyncio.wait_for(_verl(call, item), 0.9 * timeout)
-
-    async def together() -> Any:
-        waits: list[Awaitable[Any]] = [one(item) for item in items]
-        return await asyncio.gather(*waits, return_exceptions=True)
-
-    return call.wait(together())
 
 
 def _trl(

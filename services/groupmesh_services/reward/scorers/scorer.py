@@ -1,5 +1,6 @@
 """What a scorer is given, and how what it returns becomes a reward."""
 
+import asyncio
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -30,6 +31,8 @@ class Scorer:
     explain: Callable[[BaseException], str] = describe
     # It runs an event loop of its own.
     awaits: bool = False
+    # While this loop runs, any number of threads may score at once.
+    loop: asyncio.AbstractEventLoop | None = None
     # It may compare a group's episodes, so it never gets a part of a group.
     grouped: bool = False
 

@@ -6,11 +6,13 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any, Protocol
 
+from grpc import StatusCode
+
 from groupmesh import rpc
 from groupmesh.agents import Delta, Reply
 from groupmesh.errors import UserError
 from groupmesh.server.statuses import Refusal, refusal_for
-from groupmesh_services.server.apis import COUNTING
+from groupmesh_services.server.apis import COUNTING, ROUTES
 from groupmesh_services.server.apis.exchange import Call, Exchange
 
 OnDelta = Callable[[Delta], bool]
@@ -74,8 +76,9 @@ class Answer:
                 self.task.cancel()
 
     async def _make(self, path: str, read: Read, model: Model) -> None:
-        exchange = await read()
+        exchange = None
         try:
+            exchange = await read()
             if path in COUNTING:
                 self._add([json.dumps(exchange.counted(await model.count_tokens(exchange.call)))])
             elif exchange.call.stream:
@@ -85,9 +88,11 @@ class Answer:
                 replies = await rpc.gather(model.reply(call, None) for _ in range(call.n))
                 self._add([json.dumps(exchange.whole(replies))])
         except (Refusal, UserError) as error:
-            refusal = refusal_for(error)
+            refusal, names = refusal_for(error), ROUTES[path].names
+            if not exchange and refusal.code != StatusCode.OUT_OF_RANGE:
+                raise
             name, colon, rest = str(refusal).partition(": ")
-            raise Refusal(refusal.code, exchange.names.get(name, name) + colon + rest) from None
+            raise Refusal(refusal.code, names.get(name, name) + colon + rest) from None
 
     async def _stream(self, exchange: Exchange, model: Model) -> None:
         call = exchange.call

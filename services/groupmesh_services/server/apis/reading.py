@@ -14,6 +14,7 @@ from groupmesh.server.statuses import Refusal
 from groupmesh.tools import ToolCall, dialect
 
 Json = dict[str, Any]
+_MOST_VALUES = 2**19
 
 
 def bad(parameter: str, problem: str) -> Refusal:
@@ -25,6 +26,9 @@ def out_of_room(reason: str) -> Refusal:
 
 
 def read_body(body: bytes) -> Json:
+    # Each value takes far more memory and time than its two bytes.
+    if len(body) > _MOST_VALUES and sum(map(body.count, b",[{")) > _MOST_VALUES:
+        raise bad("body", f"has more than {_MOST_VALUES:,} commas and brackets")
     try:
         given = json.loads(body)
     except (ValueError, RecursionError) as error:

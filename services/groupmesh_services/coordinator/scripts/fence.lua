@@ -1,0 +1,1 @@
+if get('state') == 'running' then detach() end

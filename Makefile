@@ -12,7 +12,7 @@ UV := $(BIN)/uv --quiet
 .PHONY: demo test lint proto check-proto promises docs bench bench-learning bench-skills \
   check-runs check-pretend-gpu check-memory check-docs check-journeys check-methods \
   check-vllm check-environments check-models check-plan-execute chaos check-clients check-deploy check-doctor check-ui \
-  check-scale check-cluster check-tinker bench-gpu check-gpu gpu-wheels rehearse-gpu test-oldest
+  check-operating check-scale check-cluster check-tinker bench-gpu check-gpu gpu-wheels rehearse-gpu test-oldest
 
 demo: .venv/.base
 	$(BIN)/groupmesh demo
@@ -44,7 +44,7 @@ docs: .venv/.base
 	$(BIN)/python scripts/config_reference.py > docs/config.md
 
 BENCHMARKS := advantages dataset_loading rewards agents capture long_run tracing \
-  routing gateway coordinator constrained families shared_trainer
+  routing gateway coordinator constrained families shared_trainer tails
 
 # A missed target does not keep the rest from running.
 bench: .venv/.bench .venv-vllm/.installed
@@ -118,6 +118,10 @@ check-clients: .venv/.dev .venv-clients/.installed
 check-deploy: .venv/.dev
 	scripts/install-deploy-tools .venv-deploy
 	PATH=$$PATH:$(CURDIR)/.venv-deploy/bin $(BIN)/pytest --verbose -m long tests/deploy
+
+check-operating: .venv/.dev
+	$(BIN)/pytest --verbose -m long tests/operating
+	$(BIN)/python -m benchmarks.neighbours
 
 check-scale: .venv/.dev
 	$(BIN)/pytest --verbose -m "" tests/scale

@@ -167,7 +167,9 @@ def in_source(pattern, *folders):
 
 
 def routes_and_variables():
-    for method, path in in_source(r'web\.(get|post|put|delete)\(\s*"(/[^"]*)"', "services"):
+    for method, path in in_source(
+        r'web\.(get|post|put|delete)\(\s*"(/[^"]*)"', "services", "src/groupmesh/server"
+    ):
         yield f"http {method.upper()} {path}"
     yield from (f"http POST {path}" for path in ROUTES)
     for name in in_source(r'"(GROUPMESH_[A-Z_]*[A-Z])"', "src", "services", "trainer"):

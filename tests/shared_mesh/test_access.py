@@ -25,7 +25,7 @@ AIMED_AT_RED = {
     "policy": {"run": RUN},
 }
 # These act on nothing but the caller, or take an episode's key in place of a token.
-NOT_ABOUT_A_TEAM = {"Identify", "RegisterWorker"}
+NOT_ABOUT_A_TEAM = {"Identify", "RegisterWorker", "GetBaseModel"}
 
 
 def methods_at(address, token):
@@ -41,6 +41,10 @@ def code_of(address, token, method):
         key: value for key, value in AIMED_AT_RED.items() if key in method.input_type.fields_by_name
     }
     fields |= {"team": "teams/red"} if method.name in ("GetUsage", "CreateToken") else {}
+    if method.containing_service.name == "AdapterService":
+        keys = {"adapter", "prefix", *["name"] * (method.name == "CreateAdapter")}
+        fields |= dict.fromkeys(keys & {*method.input_type.fields_by_name}, "teams/red/adapters/a")
+        fields |= {"name": f"{RUN}/checkpoints/1-a"} if method.name == "DeleteState" else {}
     fields |= {"calls": [{"request": {"policy": {"run": RUN}}}]} if is_many else {}
     request = message_factory.GetMessageClass(method.input_type)(**fields).SerializeToString()
     channel = rpc.connect_blocking(address, token)
@@ -63,6 +67,7 @@ def test_every_rpc_refuses_no_token_a_revoked_one_and_another_teams(mesh, traine
     made = mesh.command("admin", "teams", "token", "worker", "--team=red")
     mesh.command("admin", "teams", "revoke", made.stderr.split()[-1])
     servers = [(mesh.address_of(role), "admin") for role in ("coordinator", "gateway", "engine")]
+    servers += [(mesh.shared_trainer, "admin")]
     servers += [(mesh.teams["red"][role], "red.worker") for role in ("agent_loop", "reward")]
     walked = set()
     for address, owner in servers:
@@ -132,7 +137,8 @@ def test_a_spec_makes_no_shared_service_read_a_path_or_import_a_module(mesh, tra
         ({"data": {"train": {"dataset": "any"}}}, "UploadFile gave"),
         ({"model": str(mesh.folder)}, "does not serve"),
         ({"engine": {"kind": "mine:Engine"}}, "operator's"),
-        ({"trainer": {"lora": None}}, "only adapters"),
+        ({"trainer": {"lora": None}, "engine": {"urls": ["http://a"]}}, "engine"),
+        ({"rollout": {"prompts_per_step": 65536, "max_staleness": 2}}, "above 131,072"),
     ]:
         spec = json.dumps({"model": str(mesh.model), "data": {"train": "a/b.csv"}} | change)
         with pytest.raises(UserError, match=reason):

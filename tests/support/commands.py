@@ -84,4 +84,10 @@ class Project:
     def assert_accounted(self, steps, prompts=4):
         assert [line["step"] for line in self.lines("metrics")] == list(range(1, steps + 1))
         slots = [(line["slot"], line["step"]) for line in self.lines("ledger")]
-        assert slots == [(slot, slot // prompts + 1) for slot in range(steps * prompts)]
+        assert [step for _, step in slots] == [n // prompts + 1 for n in range(steps * prompts)]
+        if (
+            json.loads((self.run / "run.json").read_text())["config"]["rollout"].get("take")
+            == "first_done"
+        ):
+            slots.sort()
+        assert [slot for slot, _ in slots] == list(range(steps * prompts))

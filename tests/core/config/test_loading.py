@@ -76,7 +76,8 @@ def test_a_config_saved_on_windows(load, encoding):
         ("trainer.micro_batch_size=1 trainer.micro_batch_tokens=1", "trainer.micro_batch_size"),
         ("eval.every=1", "needs rows in data.eval"),
         ("eval.before_training=true", "eval.before_training: needs rows in data.eval"),
-        ("rollout.prompts_per_step=60000", "Redis would hold"),
+        ("rollout.take=first_done", "rollout.take: has no groups to choose among"),
+        ("rollout.max_straggler_staleness=3", "would be ignored"),
     ],
 )
 def test_mistakes_name_their_key(load, overrides, message):

@@ -10,7 +10,7 @@ def test_a_new_folder_outlasts_a_failure_and_takes_one_mesh(tiny, tmp_path, monk
         raise UserError("the engine died")
 
     monkeypatch.setattr(up, "_start", fail)
-    arguments = tmp_path / "mesh", [f"model={tiny()}"], [], 0, 0, print
+    arguments = tmp_path / "mesh", up.Options([f"model={tiny()}"], [], [], {}, "", False, []), print
     with pytest.raises(UserError, match="the engine died"):
         up.up(*arguments)
     assert (tmp_path / "mesh/tokens/admin").exists()

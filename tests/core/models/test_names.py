@@ -25,5 +25,5 @@ def test_weights_are_written_as_the_checkpoint_names_them_and_read_either_way(ti
     save_file({name_in_text_model(name): x for name, x in stored.items()}, tmp_path / "older")
     for path in (file, tmp_path / "older"):
         resumed = make_learner(folder, trainer__lora=lora)
-        resumed.policy.restore(path)
+        resumed.policy.restore([path])
         assert gap(resumed, [5, 6], result) < 1e-4

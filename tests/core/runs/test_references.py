@@ -53,6 +53,7 @@ def test_step_0_is_what_the_run_began_with(run):
     base = resolve_reference(f"{run.root}@0")
     assert base.weights is None and not base.policy.uri
     run.start.mkdir()
+    (run.start / "manifest.json").touch()
     assert resolve_reference(f"{run.root}@0").weights == run.start
 
 

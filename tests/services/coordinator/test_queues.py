@@ -375,3 +375,28 @@ async def test_a_worker_retries_a_failure_and_gives_its_leases_back_when_stopped
     worker.cancel()
     await asyncio.wait([worker])
     assert sorted(seen) == [0, 0, 1] and slots(await client.claim()) == [0, 1]
+
+
+async def test_a_slow_group_is_passed_over_until_it_is_due_and_a_choice_stands(client):
+    rollout = {"take": "first_done", "max_staleness": 1, "max_straggler_staleness": 2}
+    await client.begin(**{f"rollout__{key}": value for key, value in rollout.items()})
+
+    async def read(step, passed_over=()):
+        request = training_pb2.ReadBatchRequest(run=client.name, step=step, passed_over=passed_over)
+        replies = await rpc.collect(client.training.ReadBatch, request)
+        return [group.slot for reply in replies for group in reply.groups]
+
+    slow, *others = await client.claim()
+    for claim in others:
+        await client.submit(claim)
+    await client.complete([STAGE_SCORE])
+    assert await read(1) == [1, 2]
+    progress = {"policy": {"step": 1}, "passed_over": [0]}
+    await client.training.Sync(
+        training_pb2.SyncRequest(run=client.name, token=client.token, **progress)
+    )
+    await client.complete()
+    assert await read(2, [0]) == []
+    await client.submit(slow)
+    await client.complete([STAGE_SCORE])
+    assert (await read(2, [0]), await read(1)) == ([0, 3], [1, 2])

@@ -86,7 +86,7 @@ def test_no_history_loses_replaces_or_strands_a_slot(redis_server):
             else:
                 onward = "score" if lease.stage == STAGE_SAMPLE else "scored"
                 is_repeat = accepted.get(lease.slot) == lease.token
-                submission = lease, onward, Group(error=lease.token)
+                submission = lease, onward, Group(error=lease.token).SerializeToString()
                 assert do(store.submit(self.run, [submission])) == [is_current or is_repeat]
             if is_current:
                 del self.holder[lease.slot]

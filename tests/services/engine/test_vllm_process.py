@@ -91,6 +91,7 @@ async def test_on_a_gpu_it_takes_no_kernel_that_needs_a_missing_compiler(
     monkeypatch.setenv("PATH", str(programs), prepend=os.pathsep)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     monkeypatch.setattr(vllm_process, "gpu_ids", lambda: ["0"])
+    monkeypatch.setattr(vllm_process, "gpus_of_engine", lambda *_: ["0"])
     engine = {"kind": "vllm", "command": str(programs / "vllm"), "gpu_share": 0.5, "arguments": own}
     process = VllmProcess(tiny(), make_config(tiny(), dtype="bfloat16", engine=engine), 0, None)
     sampler, *arguments = (await what_it_wrote(process, seen)).split()

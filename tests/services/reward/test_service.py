@@ -298,3 +298,24 @@ async def test_a_run_that_the_worker_cannot_look_up_is_refused(service):
     score = await service("math", workers=0)
     with pytest.raises(rpc.grpc.aio.AioRpcError, match="no config for the run"):
         await score_all(score.stub, [ScoreRequest(run="teams/t/runs/r")])
+
+
+async def test_a_thousand_async_rewards_wait_at_once_and_a_culprit_fails_alone(service):
+    source = """
+    import asyncio, os
+    arrived, everyone = [], asyncio.Event()
+    async def compute_score(solution_str, **_):
+        if solution_str == "dies":
+            os._exit(3)
+        if solution_str == "waits":
+            arrived.append(1)
+            if len(arrived) == 1000:
+                everyone.set()
+            await everyone.wait()
+        await asyncio.sleep(0.02)
+        return 1
+    """
+    score = await service(source=source, timeout=120)
+    assert await score(*["waits"] * 1000) == [1] * 1000
+    first, died, last = await score("a", "dies", "b")
+    assert first == last == 1 and "exit code 3" in died

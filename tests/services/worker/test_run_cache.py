@@ -19,9 +19,9 @@ class Mine(AgentLoop):
 
 async def test_only_what_nobody_uses_is_closed():
     cache = RunCache(AsyncMock(side_effect=lambda _: AsyncMock()), None, None)
-    async with cache.using("ended") as ended:
+    async with cache.using('{"model": "ended"}') as ended:
         pass
-    async with cache.using("busy") as busy:
+    async with cache.using('{"model": "busy"}') as busy:
         await cache.close_idle(seconds=0)
     assert ended.close.called and cache.built() == [busy]
 

@@ -81,7 +81,7 @@ def test_the_store_waits_as_long_as_the_process_group(mesh, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     Ranks(torch.device("cpu")).join(store := mesh.store(), even_alone=True)
     torch.distributed.destroy_process_group()
-    assert store.timeout == timedelta(minutes=30)
+    assert store.timeout == timedelta(hours=2)
 
 
 def test_the_local_address_chooses_the_interface(monkeypatch):
@@ -93,3 +93,17 @@ def test_the_local_address_chooses_the_interface(monkeypatch):
         "NCCL_SOCKET_IFNAME": "=eth1",
     }
     assert not node._interface_variables("127.0.0.1")
+
+
+def test_an_addition_whose_reply_is_lost_counts_once(mesh):
+    store, other = mesh.store(), mesh.store()
+    swap = store.swap
+
+    def twice(*arguments):
+        swap(*arguments)
+        store.swap = swap
+        assert other.add("count", 10) == 11
+        return swap(*arguments)
+
+    store.swap = twice
+    assert (store.add("count", 1), other.add("count", 0)) == (1, 11)

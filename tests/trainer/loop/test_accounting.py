@@ -20,7 +20,7 @@ def test_the_length_penalty_counts_sampled_tokens_only():
     long = trajectory([5], [6] * 9, reward=1)
     with_tool_output = trajectory([5], [6], [7] * 50, [6], reward=1)
     groups = [Group(trajectories=[long, with_tool_output])]
-    assert [s.advantages for s in samples_of(groups, config)] == [[-0.25] * 9, [0.25] * 2]
+    assert [[*s.advantages] for s in samples_of(groups, config)] == [[-0.25] * 9, [0.25] * 2]
     metrics = batch_metrics(groups, 1, config)
     assert (metrics["reward_mean"], metrics["length_penalty"]) == (1, -0.25)
 

@@ -84,7 +84,7 @@ def test_ranks_get_only_their_own_samples_and_change_no_result(tiny, seeded_mode
     for share, results in zip(shares[1:], others, strict=True):
         assert 0 < len(share) < 8 and not any(b"Group" in sent for sent in results["received"])
         calls = dict(map(pickle.loads, results["received"][:-1]))
-        assert [*calls][:4] == ["_reload", "_forward", "_forward_backward", "_optim_step"]
+        assert [*calls][:4] == ["_is_finite", "_forward", "_forward_backward", "_optim_step"]
         for verb in ("_forward", "_forward_backward"):
             assert [s.branches for s in calls[verb][0]] == [s.branches for s in share]
 

@@ -120,10 +120,9 @@ def test_a_script_becomes_the_config_that_trains_alike(convert, tmp_path):
     assert (term.name, term.options) == (f"{tmp_path}/score.py:compute_score", {"mark": "1e3"})
     assert tracker.options == {"project": "1.50", "name": "n5"}
     assert [(o.key, o.where) for o in imported.overrides if o.verdict == "unsupported"] == [
-        ("actor_rollout_ref.actor.fsdp_config.param_offload", "line 17"),
         ("actor_rollout_ref.rollout.val_kwargs.top_k", "line 34"),
     ]
-    assert imported.report()[-1] == "32 mapped, 3 unnecessary, 2 unsupported"
+    assert imported.report()[-1] == "32 mapped, 4 unnecessary, 1 unsupported"
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r")])
@@ -292,10 +291,6 @@ KEYS = sorted(
 @given(st.dictionaries(st.sampled_from(KEYS), values.filter(lambda v: type(v) is not dict)))
 def test_whatever_the_values_the_config_loads_and_every_key_has_a_verdict(convert, given):
     arguments = [f"{key}={in_hydra(value)}" for key, value in given.items()]
-    try:
-        _, imported = convert(SCRIPT, *arguments)
-    except UserError as error:
-        assert "Redis would hold" in str(error)
-        return
+    _, imported = convert(SCRIPT, *arguments)
     assert all(override.verdict and override.reason for override in imported.overrides)
     assert given.keys() <= verdicts(imported).keys()

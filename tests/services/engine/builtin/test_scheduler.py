@@ -282,7 +282,7 @@ def test_samples_that_have_not_parted_are_computed_once_and_draw_as_they_would_a
     monkeypatch.setenv("CC", compiler)
     driver, computed = Driver(tiny(architecture)), []
     decoder = driver.scheduler.runner._decoder
-    logits, decoder.logits = decoder.logits, lambda x: computed.append(len(x)) or logits(x)
+    logits, decoder.logits = decoder.logits, lambda x, *a: computed.append(len(x)) or logits(x, *a)
     asked = [([5, 6 + seed % 2], 6 + seed, seed, 0.05) for seed in range(12)]
     together = [driver.submit(*arguments) for arguments in asked]
     driver.advance()

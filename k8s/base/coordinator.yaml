@@ -22,8 +22,8 @@ spec:
             - --storage=/storage
             - --models=$(MODEL)
           resources:
-            requests: {cpu: "1", memory: 1Gi}
-            limits: {memory: 1Gi}
+            requests: {cpu: "1", memory: 4Gi}
+            limits: {memory: 4Gi}
           env:
             - name: REDIS_PASSWORD
               valueFrom: {secretKeyRef: {name: redis, key: password}}

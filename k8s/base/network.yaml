@@ -26,7 +26,7 @@ kind: NetworkPolicy
 metadata: {name: from-the-gateway}
 spec:
   podSelector:
-    matchExpressions: [{key: app, operator: In, values: [engine, agent-loop]}]
+    matchExpressions: [{key: app, operator: In, values: [engine, agent-loop, trainer]}]
   ingress: [{from: [{podSelector: {matchLabels: {app: gateway}}}]}]
 ---
 apiVersion: networking.k8s.io/v1

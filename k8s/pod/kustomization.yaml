@@ -34,6 +34,10 @@ patches:
               - {name: scratch, emptyDir: {}}
               - {name: memory, emptyDir: {medium: Memory}}
               - {name: storage, persistentVolumeClaim: {claimName: storage}}
+  # Ranks have recovery.save_deadline to save.
+  - target: {kind: Deployment, name: trainer}
+    patch: |
+      - {op: replace, path: /spec/template/spec/terminationGracePeriodSeconds, value: 1810}
   - target: {kind: Deployment, name: coordinator|gateway|engine|agent-loop|reward}
     patch: |
       apiVersion: apps/v1

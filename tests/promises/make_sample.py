@@ -58,7 +58,7 @@ def main(folder):
     server = RedisServer(folder, project.run / "redis")
     server.start()
     client, commands = redis.Redis.from_url(server.url), []
-    for key in sorted(key for key in client.keys() if not key.endswith(b":logs")):
+    for key in sorted(key for key in client.scan_iter() if not key.endswith(b":logs")):
         match client.type(key):
             case b"hash":
                 command = [b"HSET", key, *(x for pair in client.hgetall(key).items() for x in pair)]

@@ -45,7 +45,7 @@ HANDED_OUT = {"ClaimedEpisode", "Episode", "Generated", "Groups", "Reply", "Toke
 HANDED_OUT |= {"Run"}
 # By which a mesh's own processes talk to each other.
 INTERNAL = {"GROUPMESH_HEARTBEAT", "GROUPMESH_TETHERED_PID", "--no-torch", "--report"}
-INTERNAL |= {"GROUPMESH_SERVICE_LOG_LEVEL", "GROUPMESH_EPISODE_KEY"}
+INTERNAL |= {"GROUPMESH_SERVICE_LOG_LEVEL", "GROUPMESH_EPISODE_KEY", "--of-one-run"}
 
 
 def signature(name, function):

@@ -137,10 +137,7 @@ class Client:
 
     def download(self, run: str, folder: str | Path) -> None:
         """Makes a new or empty folder a copy of the run's directory, even while it runs."""
-        request = pb.ListRunFilesRequest(name=self._name(run))
-        listed = self._call(lambda given: list(self._runs.ListRunFiles(given)), request)
-        sizes = {path: size for response in listed for path, size in response.sizes.items()}
-        copy_run(sizes, partial(self._fetch, run), Path(folder))
+        copy_run(self._files(run), partial(self._fetch, run), Path(folder))
 
     def delete(self, run: str) -> None:
         """Removes a run that has ended, and its checkpoints, for good."""
@@ -153,16 +150,22 @@ class Client:
     def _name(self, run: str) -> str:
         return run if run.startswith("teams/") else f"{self.parent}/runs/{run}"
 
-    def _read(self, run: str, path: str) -> bytes:
-        self._fetch(run, path, content := io.BytesIO())
+    def _files(self, run: str) -> dict[str, int]:
+        request = pb.ListRunFilesRequest(name=self._name(run))
+        listed = self._call(lambda given: list(self._runs.ListRunFiles(given)), request)
+        return {path: size for response in listed for path, size in response.sizes.items()}
+
+    def _read(self, run: str, path: str, offset: int = 0) -> bytes:
+        self._fetch(run, path, content := io.BytesIO(), offset)
         return content.getvalue()
 
-    def _fetch(self, run: str, path: str, file: BinaryIO) -> None:
+    def _fetch(self, run: str, path: str, file: BinaryIO, offset: int = 0) -> None:
         def from_the_start(request: pb.ReadRunFileRequest) -> None:
             file.truncate(file.seek(0))
             file.writelines(chunk.content for chunk in self._runs.ReadRunFile(request))
 
-        self._call(from_the_start, pb.ReadRunFileRequest(name=self._name(run), path=path))
+        request = pb.ReadRunFileRequest(name=self._name(run), path=path, offset=offset)
+        self._call(from_the_start, request)
 
     def _with_uploads(self, config: Config) -> dict[str, Any]:
         spec = config.model_dump(mode="json", exclude={"output_dir"})

@@ -12,9 +12,9 @@ from transformers import AutoTokenizer
 
 from groupmesh.formats.terminal import printable
 from groupmesh.runs.checkpoints import checkpoint_steps
-from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.episodes import read_step
-from groupmesh.ui.views import run_view
+from groupmesh.ui.overview import Overviews
+from groupmesh.ui.sources import Folders
 from tests.support.builders import read_lines, write_lines
 from tests.support.commands import GROUPMESH, Project, groupmesh, wait_for
 from tests.support.models import save_adapter
@@ -53,7 +53,7 @@ def test_a_change_after_a_crash_trains_nothing_that_was_sampled_before_it(tiny, 
         assert len(read_step(project.run / "episodes", line["step"])) == 12
     (change,) = project.lines("changes")
     assert change["step"] == 2 and change["changed"]["rollout.group_size"] == {"from": 8, "to": 3}
-    (mark,) = run_view(RunDirectory(project.run))["changes"]
+    (mark,) = Overviews(Folders([project.run])).run("run")["marks"]
     assert mark["step"] == 2 and "reward.py has been edited" in mark["text"]
 
 

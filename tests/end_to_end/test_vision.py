@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from groupmesh.runs.episodes import read_step
+from groupmesh.ui.groups import training_group
 from groupmesh.ui.sources import Folders
-from groupmesh.ui.views import group_view
 from groupmesh.v1.types_pb2 import Trajectory
 from tests.support.builders import write_lines
 from tests.support.commands import Project, groupmesh
@@ -43,9 +43,9 @@ def test_pictures_are_stored_once_and_episodes_hold_only_their_names(trained):
 
 def test_the_page_is_sent_a_groups_pictures(trained):
     slots = {line["prompt_id"]: line["slot"] for line in trained.lines("ledger")[:6]}
-    video = group_view(Folders([trained.run]), "run", 1, slots["video"])
+    video = training_group(Folders([trained.run]), "run", 1, str(slots["video"]))
     assert video["prompt"] == "<video>What?" and len(video["thumbnails"][video["media"][0]]) == 4
-    tool = group_view(Folders([trained.run]), "run", 1, slots["tool"])
+    tool = training_group(Folders([trained.run]), "run", 1, str(slots["tool"]))
     segment = tool["episodes"][0]["sequences"][0][2]
     assert segment["text"].count("<|image_pad|>") == 1 and segment["media"] == [*tool["thumbnails"]]
 

@@ -2,8 +2,9 @@ import json
 
 from groupmesh.runs.directory import RunDescription, RunDirectory
 from groupmesh.runs.episodes import EpisodeWriter, kept_steps, read_step, step_file
+from groupmesh.ui.groups import training_group
+from groupmesh.ui.overview import Overviews
 from groupmesh.ui.sources import Folders
-from groupmesh.ui.views import group_view, run_view
 from tests.looking.conftest import HOSTILE
 from tests.support.builders import make_config, random_groups
 from tests.support.commands import groupmesh
@@ -55,7 +56,8 @@ def test_an_empty_run_and_a_half_written_line_are_no_error(tmp_path):
     (directory := RunDirectory(tmp_path)).write(RunDescription(make_config(), ""))
     directory.metrics.write_text('{"step": 1, "rew')
     (name,) = (source := Folders([tmp_path])).runs()
-    assert run_view(directory)["step"] == 0 and not group_view(source, name, 1, None)["episodes"]
+    assert Overviews(source).run(name)["step"] == 0
+    assert not training_group(source, name, 1)["episodes"]
     assert (
         "No step" in groupmesh("doctor", tmp_path).stdout
         and not groupmesh("episodes", tmp_path).stdout

@@ -12,8 +12,9 @@ from groupmesh.client import Client
 from groupmesh.errors import UserError
 from groupmesh.runs.checkpoints import latest_checkpoint
 from groupmesh.runs.episodes import read_step
-from groupmesh.ui.sources import RemoteMesh
-from groupmesh.ui.views import run_view
+from groupmesh.ui.groups import training_group
+from groupmesh.ui.overview import Overviews
+from groupmesh.ui.remote import RemoteMesh
 from groupmesh.v1 import runs_pb2
 from tests.support.builders import ROOT, read_lines, write_lines
 from tests.support.commands import Project, wait_for
@@ -163,8 +164,14 @@ def test_runs_and_tokens_outlast_the_loss_of_redis_and_a_watch_outlasts_the_coor
 def test_the_page_shows_a_team_only_its_own_runs(mesh, trained, monkeypatch):
     monkeypatch.setenv("GROUPMESH_TOKEN", mesh.token("red.member"))
     source = RemoteMesh(mesh.address, None, mesh.gateway)
-    assert source.runs()["main"] == "succeeded" and run_view(source.directory("main"))["step"] == 12
-    assert len(read_step(source.directory("main", 12).episodes, 12)) == 32
+    overviews = Overviews(source)
+    assert source.runs()["main"].status.state == "succeeded" and overviews.run("main")["step"] == 12
+    whole = (metrics := source.directory("main").metrics).read_bytes()
+    for copy in (whole[:-5000], whole[:-9] + b"another lineage"):
+        metrics.write_bytes(copy)
+        assert source.directory("main").metrics.read_bytes() == whole
+    assert source.kept_steps("main") == [*range(1, 13)]
+    assert len(training_group(source, "main", 12)["episodes"]) == 8
     assert list(source.live("main")) == ["queues"]
     for other in (
         lambda: RemoteMesh(mesh.address, "blue", None).runs(),

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from groupmesh.ui.sources import RemoteMesh
-from groupmesh.ui.views import group_view
+from groupmesh.ui.groups import training_group
+from groupmesh.ui.remote import RemoteMesh
 from tests.support.builders import read_lines
 from tests.support.pictured import pictured_project
 
@@ -19,5 +19,5 @@ def test_a_run_takes_its_pictures_to_a_mesh(seeing_mesh, tmp_path, monkeypatch):
 
     monkeypatch.setenv("GROUPMESH_TOKEN", seeing_mesh.token("red.member"))
     source = RemoteMesh(seeing_mesh.address, None, None)
-    shown = [len(group_view(source, "main", 1, slot)["thumbnails"]) for slot in range(6)]
+    shown = [len(training_group(source, "main", 1, str(slot))["thumbnails"]) for slot in range(6)]
     assert sorted(shown) == [0, 1, 1, 1, 1, 2]

@@ -23,17 +23,18 @@ def list_files(root: Path) -> list[tuple[str, int]]:
     return [(name, size) for name, size in sizes.items() if READABLE.fullmatch(name)]
 
 
-def read_file(root: Path, name: str) -> Iterator[bytes]:
+def read_file(root: Path, name: str, offset: int = 0) -> Iterator[bytes]:
     """Yields a file in pieces. A missing one has none."""
     if not object_store.key_of(path := unlinked(root / name)):
         if path.is_file():
             with path.open("rb") as file:
+                file.seek(min(offset, path.stat().st_size))
                 yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
         return
     path = _records(root)[path] if path in records_of(RunDirectory(root)) else path
     with suppress(FileNotFoundError):
         size = object_store.size_of(path)
-        for start in range(0, size, _CHUNK_BYTES):
+        for start in range(offset, size, _CHUNK_BYTES):
             yield object_store.read_range(path, start, min(start + _CHUNK_BYTES, size))
 
 

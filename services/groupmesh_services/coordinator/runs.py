@@ -133,7 +133,7 @@ class Runs(RunServiceServicer):
             require(
                 READABLE.fullmatch(request.path), "path is not one that ListRunFiles could give"
             )
-            pieces = read_file(root, request.path)
+            pieces = read_file(root, request.path, request.offset)
             # Records are left out, since `ui` reads them again and again.
             is_noted = request.path.endswith(".safetensors") or request.path.startswith("dataset/")
             target = f"{request.name}/{request.path}"

@@ -1,6 +1,7 @@
 """The commands for looking at a run."""
 
 import itertools
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -89,9 +90,9 @@ def compare(before: Reference, after: Reference) -> None:
 @app.command()
 def doctor(run_dir: RunDir) -> None:
     """Say why a run is not learning. Exits 1 if it finds a problem. It runs the run's reward."""
-    from groupmesh.local.doctor import diagnose
+    from groupmesh.local.doctor import report
 
-    lines, is_well = diagnose(run_dir)
+    lines, is_well = report(run_dir)
     print(printable("\n".join(lines)))
     raise typer.Exit(not is_well)
 
@@ -102,7 +103,8 @@ def ui(
         list[Path] | None, typer.Argument(help="Runs, or folders of them. Default: this one.")
     ] = None,
     address: Annotated[
-        str | None, typer.Option(help="Show your team's runs on this mesh instead.")
+        str | None,
+        typer.Option(help="Show your team's runs on this mesh. Default: GROUPMESH_ADDRESS."),
     ] = None,
     team: Annotated[str | None, typer.Option(help="For an admin: whose runs.")] = None,
     gateway: Annotated[
@@ -111,11 +113,14 @@ def ui(
     port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 takes any.")] = 0,
 ) -> None:
     """Serve a page of runs, their curves and their episodes, and print its address."""
+    from groupmesh.ui.remote import RemoteMesh
     from groupmesh.ui.server import serve_page
-    from groupmesh.ui.sources import Folders, RemoteMesh
+    from groupmesh.ui.sources import Folders
 
     if address and folders:
         raise UserError("give folders or --address, and not both")
+    if not folders:
+        address = address or os.environ.get("GROUPMESH_ADDRESS")
     serve_page(
         RemoteMesh(address, team, gateway) if address else Folders(folders or [Path()]), port
     )

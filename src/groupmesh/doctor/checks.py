@@ -17,6 +17,7 @@ RECENT_STEPS = 20
 _FEWEST_GROUPS = 8
 # A step that moves a typical weight this far has wiped out what it held.
 _DIVERGED = 1.0
+_SCORES_NOTHING = "Even the reference answers score no better than everything else"
 # Rounding in bfloat16 gives about 0.04.
 _GAP = {"quantized": 0.5, "float32": 0.01, "other": 0.1}
 
@@ -29,6 +30,16 @@ class Finding:
     advice: str = ""
     #: Picks an episode that shows it.
     shows: Callable[[Row], object] = lambda row: True
+    #: Whether there was nothing to go by. `figures` then says why.
+    is_skipped: bool = False
+
+    @property
+    def verdict(self) -> str:
+        return "Problem" if self.problem else "Not checked" if self.is_skipped else "Fine"
+
+
+def _skipped(reason: str) -> Finding:
+    return Finding(reason, is_skipped=True)
 
 
 def _values(steps: Steps, key: str) -> list[float]:
@@ -43,8 +54,8 @@ def _share(steps: Steps, key: str, each_step: int) -> float:
     return sum(_values(steps, key)) / (len(steps) * each_step)
 
 
-def scorer(steps: Steps, config: Config, gold: Sequence[float | None] = ()) -> Finding:
-    """Checks that the reward works. `gold` has the best score of each reference answer tried."""
+def scorer(steps: Steps, config: Config) -> Finding:
+    """Checks that the reward works. The last step has any figures of reference answers."""
     rollout, recent = config.rollout, steps[-RECENT_STEPS:]
     episodes = rollout.prompts_per_step * config.episodes_per_group
     failed, late = (
@@ -52,13 +63,15 @@ def scorer(steps: Steps, config: Config, gold: Sequence[float | None] = ()) -> F
     )
     if not config.uses_reward:
         figures = f"the run uses no reward, and {failed:.0%} of episodes failed"
-        problem = "Many episodes fail" * (failed > 0.1)
-        return Finding(figures, problem, problem and "Mend the cause that ledger.jsonl gives")
+        if failed <= 0.1:
+            return _skipped(figures)
+        advice = "Mend the cause that ledger.jsonl gives"
+        return Finding(figures, "Many episodes fail", advice, lambda row: row["error"])
     figures = f"{failed:.0%} of episodes had no reward, and {late:.0%} timed out in scoring"
-    if scores := [score for score in gold if score is not None]:
+    if (tried := steps[-1]).get("reference_rows_scored"):
         figures += (
-            f". {len(scores)} of {len(gold)} reference answers were scored, {fmean(scores):.2f} on "
-            "average"
+            f". {tried['reference_rows_scored']:.0f} of {tried['reference_rows']:.0f} reference "
+            f"answers were scored, {tried['reference_reward_mean']:.2f} on average"
         )
     if failed > 0.1:
         advice = (
@@ -71,10 +84,15 @@ def scorer(steps: Steps, config: Config, gold: Sequence[float | None] = ()) -> F
     is_flat = (
         len(rewards) == 1 and _share(steps, "groups_without_signal", rollout.prompts_per_step) == 1
     )
-    if is_flat and gold and max(scores, default=float("-inf")) <= min(rewards) <= 0:
+    if not is_flat or min(rewards) > 0:
+        return Finding(figures)
+    figures = f"every episode earned {min(rewards):g}. {figures}"
+    if not tried.get("reference_rows"):
+        return _skipped(f"{figures}. No reference answer was tried, so the scorer may be at fault")
+    if tried.get("reference_reward_max", float("-inf")) <= min(rewards):
         return Finding(
             figures,
-            "Even the reference answers score no better than everything else",
+            _SCORES_NOTHING,
             "Check `reward` with `groupmesh score`. Does it swallow an exception, or read another "
             "column?",
         )
@@ -174,7 +192,8 @@ def _critic(steps: Steps, config: Config) -> Finding:
 
 def cut_off(steps: Steps, config: Config) -> Finding:
     if not config.uses_reward:
-        return Finding(f"{_mean(steps[-RECENT_STEPS:], 'cut_off_share'):.0%} were cut off lately")
+        share = _mean(steps[-RECENT_STEPS:], "cut_off_share")
+        return _skipped(f"{share:.0%} were cut off lately, and there is no reward for it to cost")
     recent = steps[-max(min(len(steps) // 3, RECENT_STEPS), 1) :]
     share, cut, ended = (
         _mean(recent, key) for key in ("cut_off_share", "reward_cut_off", "reward_ended")
@@ -204,9 +223,9 @@ def tools(steps: Steps, config: Config) -> Finding:
     failed = total("tool_calls/failed", "tool_calls/timeout")
     executed = total("tool_calls/ok") + failed
     if config.algorithm.is_supervised:
-        return Finding("a supervised run calls none")
+        return _skipped("a supervised run calls none")
     if not config.tools and not seen:
-        return Finding("the run has no tools")
+        return _skipped("the run has no tools")
     figures = (
         f"{unread + seen} calls were written, {parsed} parsed and {executed} executed, of which "
         f"{failed} failed"
@@ -273,16 +292,15 @@ def movement(steps: Steps, config: Config) -> Finding:
             "Most tokens are clipped",
             "Lower trainer.learning_rate or algorithm.ppo_epochs",
         )
-    return Finding(figures if norm else f"{figures}, as follows from having no signal")
+    return Finding(figures) if norm else _skipped("there has been no gradient to move them")
 
 
 def agreement(steps: Steps, config: Config) -> Finding:
     if config.algorithm.is_supervised:
-        return Finding("a supervised run has no sampler")
-    gaps, stale = (
-        _values(steps, "logprob_gap") or [0.0],
-        max(_values(steps, "staleness_max"), default=0),
-    )
+        return _skipped("a supervised run has no sampler")
+    if not (gaps := _values(steps, "logprob_gap")):
+        return _skipped("no token has been trained, so no logprobs were compared")
+    stale = max(_values(steps, "staleness_max"), default=0)
     first, lately = gaps[0], fmean(gaps[-3:])
     figures = (
         f"logprobs differed by {first:.2g} in the first step and {lately:.2g} lately. Samples were "
@@ -316,12 +334,16 @@ def agreement(steps: Steps, config: Config) -> Finding:
     return Finding(figures)
 
 
-def examine(steps: Steps, config: Config, gold: Sequence[float | None] = ()) -> dict[str, Finding]:
+def examine(steps: Steps, config: Config) -> dict[str, Finding]:
     """Returns the finding for each of the six questions. There must be at least one step."""
+    first = scorer(steps, config)
+    moot = first.problem == _SCORES_NOTHING and _skipped(
+        "this cannot be told until the scorer works"
+    )
     return {
-        "Does the scorer work?": scorer(steps, config, gold),
-        "Is there signal?": signal(steps, config),
-        "Are answers cut off?": cut_off(steps, config),
+        "Does the scorer work?": first,
+        "Is there signal?": moot or signal(steps, config),
+        "Are answers cut off?": moot or cut_off(steps, config),
         "Do tools run?": tools(steps, config),
         "Do the weights move?": movement(steps, config),
         "Does the sampler have those weights?": agreement(steps, config),

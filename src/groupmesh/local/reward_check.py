@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import json
 import logging
 import random
 import time
@@ -16,6 +15,7 @@ from groupmesh.config import Config
 from groupmesh.config.rewards import BUILT_IN, RewardTerm
 from groupmesh.data.rows import Row, to_prompt
 from groupmesh.data.snapshot import IndexedSnapshot
+from groupmesh.doctor.reference_answers import own_replies
 from groupmesh.local.mesh import Mesh
 from groupmesh.models.chat import ChatFormat
 from groupmesh.runs.evaluation import score_all
@@ -24,16 +24,6 @@ from groupmesh.v1.reward_pb2_grpc import RewardServiceStub
 from groupmesh.v1.types_pb2 import FINISH_REASON_STOP, Reward, Trajectory
 
 log = logging.getLogger(__name__)
-#: A scorer may want its answer in any of these forms.
-FORMS = (
-    "{}",
-    "The answer is {}.",
-    "#### {}",
-    "\\boxed{{{}}}",
-    "<answer>{}</answer>",
-    "Answer: {}",
-    "<think>\nI have it.\n</think>\n<answer>\n\\boxed{{{}}}\n</answer>",
-)
 _COMPARE_ANSWERS = ("math", "exact_match", "regex", "reasoning_gym")
 # These may cost money, need an engine or an episode, or have a score for any text at all.
 _NEVER_TRIED = ("judge", "remote", "agent", "model")
@@ -49,15 +39,6 @@ class Trial:
     empty: Reward
     #: One for each of FORMS, or none if nothing compares a reply with the row's answer.
     own: Sequence[Reward]
-
-
-def own_replies(row: Row) -> list[str]:
-    """Returns the row's own answer in each of FORMS, or nothing if it has no answer."""
-    truth = row["ground_truth"]
-    truth = truth.get("target") if isinstance(truth, dict) else truth
-    truth = truth[0] if isinstance(truth, list) and truth else truth
-    text = truth if isinstance(truth, str) else json.dumps(truth)
-    return [] if truth is None else [form.format(text) for form in FORMS]
 
 
 def check_reward(config: Config, rows: IndexedSnapshot, chat: ChatFormat, mesh: Mesh) -> None:

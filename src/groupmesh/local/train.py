@@ -25,6 +25,7 @@ from groupmesh.runs.eval_sets import curve_id, held_out
 from groupmesh.runs.records import read_record
 from groupmesh.runs.resume import in_words, is_only_code
 from groupmesh.runs.staging import StagedRun
+from groupmesh.runs.status import running
 from groupmesh.v1 import runs_pb2 as pb
 from groupmesh.v1.runs_pb2_grpc import RunServiceStub
 
@@ -71,7 +72,8 @@ def train(config: Config) -> RunDirectory:
                 if change and staged.run.changes:
                     log.info("From step %d on: %s", saved_step + 1, in_words(change))
                 staged.install()
-                _run(mesh, directory, config, saved_step)
+                with running(directory):
+                    _run(mesh, directory, config, saved_step)
     return directory
 
 

@@ -1,7 +1,7 @@
 """changes.jsonl says after which step each change to a run's config took effect."""
 
 from groupmesh.runs.directory import RunDirectory
-from groupmesh.runs.records import Line, read_record, write_record
+from groupmesh.runs.records import read_record, write_record
 
 
 def record_changes(directory: RunDirectory, step: int) -> None:
@@ -18,10 +18,9 @@ def record_changes(directory: RunDirectory, step: int) -> None:
         write_record(directory.changes, lines)
 
 
-def steps_since_change(directory: RunDirectory) -> list[Line]:
-    """Returns the metrics of the steps that were trained after the last change."""
+def last_change(directory: RunDirectory) -> int | None:
+    """Returns the step after which the config last changed, or None if no trainer has begun."""
     lines = list(read_record(directory.changes))
     if len(lines) < len(directory.read().changes):
-        return []  # No trainer has begun under it.
-    last = max((line["step"] for line in lines), default=0)
-    return [line for line in read_record(directory.metrics) if line["step"] > last]
+        return None
+    return max((int(line["step"]) for line in lines), default=0)

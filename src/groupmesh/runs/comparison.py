@@ -1,6 +1,7 @@
 """`groupmesh compare`: the held-out prompts that one step won and lost against another."""
 
 import logging
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
@@ -20,30 +21,41 @@ def compare(before: str, after: str) -> list[Line]:
     shared = next((curve for curve in reversed(new_files) if curve in old_files), None)
     if not shared:
         log.warning("they were evaluated with other rows or settings, which may explain a change")
-    old, new = (by_prompt(f[shared or next(reversed(f))]) for f in (old_files, new_files))
-    if not (keys := [key for key in new if key in old]):
+    files = (found[shared or next(reversed(found))] for found in (old_files, new_files))
+    if not (result := won_and_lost(*files)):
         raise UserError(f"{before} and {after} were evaluated on no prompt in common")
-    lines = []
+    log.info("%s", result.summary)
+    return list(result.prompts.values())
+
+
+@dataclass(frozen=True)
+class Comparison:
+    summary: str
+    #: By their keys, those that were won first.
+    prompts: dict[str, Line]
+
+
+def won_and_lost(before: Path, after: Path) -> Comparison | None:
+    """Compares two evaluations' episodes, unless they have no prompt in common."""
+    old, new = by_prompt(before), by_prompt(after)
+    if not (keys := [key for key in new if key in old]):
+        return None
+    won, lost = dict[str, Line](), dict[str, Line]()
     for key in keys:
         first, second = _share(old[key]), _share(new[key])
         if first != second:
-            line = {"outcome": "won" if second > first else "lost"}
-            line |= {name: new[key][0][name] for name in ("prompt_id", "data_source", "prompt")}
-            sides = {
+            (won if second > first else lost)[key] = {
+                "outcome": "won" if second > first else "lost",
+                **{name: new[key][0][name] for name in ("prompt_id", "data_source", "prompt")},
                 "before": _side(old[key], first > second),
                 "after": _side(new[key], second > first),
             }
-            lines.append(line | sides)
-    won = sum(line["outcome"] == "won" for line in lines)
-    log.info(
-        "Accuracy went from %.1f%% to %.1f%% on %d prompts: %d won, %d lost (sign test: p = %.2g)",
-        *(100 * fmean(_share(groups[key]) for key in keys) for groups in (old, new)),
-        len(keys),
-        won,
-        len(lines) - won,
-        sign_test(won, len(lines) - won),
+    first, second = (fmean(_share(groups[key]) for key in keys) for groups in (old, new))
+    summary = (
+        f"Accuracy went from {first:.1%} to {second:.1%} on {len(keys)} prompts: {len(won)} won, "
+        f"{len(lost)} lost (sign test: p = {sign_test(len(won), len(lost)):.2g})"
     )
-    return sorted(lines, key=lambda line: line["outcome"] == "lost")
+    return Comparison(summary, won | lost)
 
 
 def _evaluations(reference: str) -> dict[str, Path]:

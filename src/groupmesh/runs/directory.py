@@ -28,6 +28,8 @@ class RunDescription:
     first_slot: int = 0
     #: The slots that had been passed over then.
     carried: list[int] = field(default_factory=list)
+    #: The step of the run in `start_from` that this one branched from.
+    start_step: int | None = None
 
 
 class RunDirectory:
@@ -49,6 +51,7 @@ class RunDirectory:
         self.episodes = root / "episodes"
         self.redis = root / "redis"
         self.logs = root / "logs"
+        self.status = root / "status.json"
         self.mesh = root / "mesh.json"
 
     def contents(self) -> list[Path]:
@@ -62,7 +65,7 @@ class RunDirectory:
             stored = read_manifest(self.description)
             later = {
                 key: stored[key]
-                for key in ("code", "changes", "first_slot", "carried")
+                for key in ("code", "changes", "first_slot", "carried", "start_step")
                 if key in stored
             }
             config = Config.model_validate(stored["config"])

@@ -132,6 +132,9 @@ class Filter:
     max_reward: float | None = None
     stop_reason: str | None = None
     data_source: str | None = None
+    #: Is looked for, in any case, in the prompt, its id, the response and the error.
+    text: str = ""
+    only_failed: bool = False
 
     def passes(self, row: dict[str, Any]) -> bool:
         reward = math.nan if row["reward"] is None else row["reward"]
@@ -140,7 +143,13 @@ class Filter:
             and (self.max_reward is None or reward <= self.max_reward)
             and self.stop_reason in (None, row["stop_reason"])
             and self.data_source in (None, row["data_source"])
+            and not (self.only_failed and not row["error"])
+            and (not self.text or self._has_text(row))
         )
+
+    def _has_text(self, row: dict[str, Any]) -> bool:
+        keys = ("prompt_id", "prompt", "response", "transcript", "error")
+        return any(self.text.casefold() in (row.get(key) or "").casefold() for key in keys)
 
 
 def find_episodes(

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from groupmesh.formats.storage import commit
 
@@ -19,12 +19,15 @@ OF_SOURCE = "source/"
 _COUNTERS = {"metrics.jsonl": ("step", 1), "ledger.jsonl": ("slot", 0)}
 
 
-def parse_record(file: BinaryIO, path: Path, key: str | None = "step") -> Iterator[Line]:
+def parse_record(
+    file: Iterable[bytes], path: Path, key: str | None = "step", *, is_whole: bool = True
+) -> Iterator[Line]:
     """Yields the lines that have a whole number at `key`, and warns of damage and of gaps.
 
-    A half-written last line is no damage, and is left out in silence.
+    A half-written last line is no damage, and is left out in silence. Where only a part of a
+    record is given, gaps are not looked for.
     """
-    counter, expected = _COUNTERS.get(path.name, ("", 0))
+    counter, expected = _COUNTERS.get(path.name if is_whole else "", ("", 0))
     for number, text in enumerate(file, 1):
         if not text.endswith(b"\n") or not text.strip():
             continue
@@ -35,7 +38,8 @@ def parse_record(file: BinaryIO, path: Path, key: str | None = "step") -> Iterat
         if type(line) is not dict or any(
             k and type(line.get(k)) is not int for k in (key, counter)
         ):
-            _warn_once(f"{path}, line {number}: is damaged, and is skipped")
+            where = f"line {number}" if is_whole else "a new line"
+            _warn_once(f"{path}, {where}: is damaged, and is skipped")
             expected += 1
             continue
         # A slot that was trained out of order has a `place` in the ledger besides.

@@ -62,6 +62,23 @@ def differences(old: RunDescription, new: RunDescription) -> Change:
     return found
 
 
+def flat_settings(run: RunDescription) -> dict[str, Any]:
+    """Returns every setting by its dotted key, with the digests of the rows and the code."""
+    nested = run.config.model_dump(mode="json", exclude={"output_dir"})
+    digests = {_CODE + name: digest for name, digest in run.code.items()}
+    return dict(_leaves("", nested)) | {f"{ROWS} (rows)": run.dataset_digest[:16]} | digests
+
+
+def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if isinstance(value, dict) and value:
+        for name, inner in value.items():
+            yield from _leaves(f"{key}.{name}".lstrip("."), inner)
+    else:
+        yield key, value
+
+
 def fixed_part(change: Change) -> Change:
     """Returns the part of a change that a run cannot take."""
     prefixes = tuple(f"{key}." for key in _FIXED)

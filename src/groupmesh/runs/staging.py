@@ -58,7 +58,7 @@ class StagedRun:
         With `may_replace` that run is forgotten. Otherwise a change that it cannot take is refused.
         """
         old = self.directory.read() if self.directory.description.exists() else None
-        self._stage_start(None if may_replace or not old else old.config)
+        self._stage_start(None if may_replace else old)
         if not old:
             return {}
         change, config = differences(old, self.run), self.run.config
@@ -107,18 +107,21 @@ class StagedRun:
             commit(Path(shutil.move(rows, moved)), target)
             object_store.push(target)
 
-    def _stage_start(self, old: Config | None) -> None:
+    def _stage_start(self, old: RunDescription | None) -> None:
         """A run that is resumed keeps its own copy, since the source may have moved on or gone."""
         config, own, copy = self.run.config, self.directory.start, self.draft.start
-        kept = old.start_from if old else None
+        kept, step = (old.config.start_from, old.start_step) if old else (None, None)
         config.start_from = config.start_from or kept
         if config.start_from and (config.start_from != kept or not own.exists()):
-            if not copy_start(config, copy, self._spend, convert=self._is_local):
+            if not (origin := copy_start(config, copy, self._spend, convert=self._is_local)):
                 config.start_from = None
             elif kept and own.exists() and read_policy(own).digest == read_policy(copy).digest:
                 config.start_from = kept  # These are the same weights under another name.
                 shutil.rmtree(copy)
+            else:
+                step = origin.step
         if config.start_from:
+            self.run = replace(self.run, start_step=step)
             fit_lora(config, copy if copy.exists() else own)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 from groupmesh.config import Config
@@ -19,16 +20,24 @@ from groupmesh.v1.types_pb2 import WEIGHTS_KIND_FULL, WEIGHTS_KIND_LORA, PolicyV
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Origin:
+    weights: Path
+    #: Of the run that they are from, or None for an adapter's folder.
+    step: int | None = None
+
+
 def copy_start(
     config: Config, target: Path, spend: Spend = unlimited, *, convert: bool = True
-) -> bool:
-    """Makes `target` a policy, and returns True, unless `start_from` comes to the base model.
+) -> Origin | None:
+    """Makes `target` a policy and says where from, unless `start_from` comes to the base model.
 
     A shared service does not `convert` an adapter, which would run a team's patterns and pickles.
     """
     try:
-        if not (source := _locate(config)):
-            return False
+        if not (origin := _locate(config)):
+            return None
+        source = origin.weights
         kind = WEIGHTS_KIND_LORA if (source / SETTINGS).exists() else WEIGHTS_KIND_FULL
         target.mkdir(parents=True)
         if kind == WEIGHTS_KIND_FULL or plain_rank(source):
@@ -45,7 +54,7 @@ def copy_start(
         seal_policy(target, PolicyVersion(kind=kind))
     except (UserError, OSError) as error:
         raise UserError(f"start_from: {error}") from None
-    return True
+    return origin
 
 
 def fit_lora(config: Config, start: Path) -> None:
@@ -69,10 +78,10 @@ def fit_lora(config: Config, start: Path) -> None:
     config.trainer.lora = Lora(rank=rank, alpha=alpha, targets=lora.targets)
 
 
-def _locate(config: Config) -> Path | None:
+def _locate(config: Config) -> Origin | None:
     run, step = parse_reference(config.start_from or "")
     if step is None and (run / SETTINGS).exists():
-        return run
+        return Origin(run)
     pull_history(RunDirectory(run))
     if not RunDirectory(run).description.exists():
         advice = " A whole model belongs in `model`" if (run / "config.json").exists() else ""
@@ -84,6 +93,7 @@ def _locate(config: Config) -> Path | None:
     elif not config.model_revision:
         config.model_revision = theirs.model_revision
     log.info("Starting from step %d of %s", kept.step, run)
-    if kept.weights:
-        pull_folder(kept.weights)
-    return kept.weights
+    if not kept.weights:
+        return None
+    pull_folder(kept.weights)
+    return Origin(kept.weights, kept.step)

@@ -1,34 +1,40 @@
-"""Where the page's runs come from: folders here, or a mesh that decides what the token may see."""
+"""Where the page's runs come from. This one reads folders, and `remote` reads a mesh."""
 
 import json
-import shutil
-import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import grpc
-
-from groupmesh import rpc
-from groupmesh.client import Client
 from groupmesh.errors import UserError
 from groupmesh.media.store import MediaStore
-from groupmesh.protocol.narration import word
 from groupmesh.runs.directory import RunDirectory
-from groupmesh.runs.episodes import kept_steps, step_file
-from groupmesh.v1 import runs_pb2
-from groupmesh.v1.engines_pb2 import ListEnginesRequest
-from groupmesh.v1.engines_pb2_grpc import GatewayServiceStub
-from groupmesh.v1.runs_pb2_grpc import RunServiceStub
+from groupmesh.runs.episodes import kept_steps
+from groupmesh.runs.status import Status, status_of
+from groupmesh.ui.live import live_view
+
+
+@dataclass(frozen=True)
+class Listed:
+    status: Status
+    #: What another run's `start_from` calls it.
+    place: str
+    start_from: str | None = None
 
 
 class Source(Protocol):
-    def runs(self) -> dict[str, str]:
-        """Returns each run's state by its name."""
+    def runs(self) -> dict[str, Listed]:
+        """Returns the runs by their names."""
 
-    def directory(self, name: str, step: int | None = None) -> RunDirectory:
-        """Returns a directory with the run's description and metrics, or that step's episodes."""
+    def directory(self, name: str) -> RunDirectory:
+        """Returns a directory with the run's description, metrics, evaluations and changes."""
+
+    def file(self, name: str, path: Path) -> Path:
+        """Makes another path in that directory readable, if the run has it, and returns it."""
+
+    def kept_steps(self, name: str) -> list[int]:
+        """Returns the steps whose episodes are kept."""
 
     def media(self, name: str, digest: str) -> MediaStore:
         """Returns a store that holds the file with this digest, if the run has it."""
@@ -42,16 +48,24 @@ class Folders:
         if missing := [folder for folder in folders if not folder.is_dir()]:
             raise UserError(f"{missing[0]}: no such folder")
         self._folders = [folder.resolve() for folder in folders]
+        self._found: dict[str, RunDirectory] = {}
 
-    def runs(self) -> dict[str, str]:
-        return {
-            name: "running" if found.mesh.exists() else "" for name, found in self._found().items()
-        }
+    def runs(self) -> dict[str, Listed]:
+        self._look()
+        return {name: _listed(directory) for name, directory in self._found.items()}
 
-    def directory(self, name: str, step: int | None = None) -> RunDirectory:
-        if (found := self._found().get(name)) is None:
+    def directory(self, name: str) -> RunDirectory:
+        if name not in self._found:
+            self._look()
+        if name not in self._found:
             raise UserError(f"there is no run {name!r}")
-        return found
+        return self._found[name]
+
+    def file(self, name: str, path: Path) -> Path:
+        return path
+
+    def kept_steps(self, name: str) -> list[int]:
+        return kept_steps(self.directory(name).episodes)
 
     def media(self, name: str, digest: str) -> MediaStore:
         return MediaStore(self.directory(name).media)
@@ -61,88 +75,30 @@ class Folders:
             note = json.loads(self.directory(name).mesh.read_bytes())
         except OSError:
             return {}
-        return _live(note["coordinator"], note["gateway"], note["token"], "teams/local/runs/main")
+        return live_view(
+            note["coordinator"], note["gateway"], note["token"], "teams/local/runs/main"
+        )
 
-    def _found(self) -> dict[str, RunDirectory]:
-        found = {}
+    def _look(self) -> None:
+        found: dict[str, RunDirectory] = {}
         for folder in self._folders:
-            for pattern in ("run.json", "*/run.json", "*/*/run.json"):
-                for root in sorted(path.parent for path in folder.glob(pattern)):
-                    name = str(root.relative_to(folder.parent if root == folder else folder))
-                    found[str(root) if name in found else name] = RunDirectory(root)
-        return found
+            for root in _runs_under(folder, depth=2):
+                name = str(root.relative_to(folder.parent if root == folder else folder))
+                found[str(root) if name in found else name] = RunDirectory(root)
+        self._found = found
 
 
-class RemoteMesh:
-    """Copies what is asked for into a private folder, and reads it as any other run."""
-
-    def __init__(self, address: str, team: str | None, gateway: str | None) -> None:
-        self._address, self._gateway = address, gateway
-        self._client, self._copies = Client(address, team=team), tempfile.TemporaryDirectory()
-        self._parent = self._client.parent
-
-    def runs(self) -> dict[str, str]:
-        return {
-            run.name.rpartition("/")[2]: word(runs_pb2.RunState, run.state)
-            for run in self._client.runs()
-        }
-
-    def directory(self, name: str, step: int | None = None) -> RunDirectory:
-        run = self._client.get(f"{self._parent}/runs/{name}").name
-        copy = RunDirectory(Path(self._copies.name, run))
-        copy.episodes.mkdir(parents=True, exist_ok=True)
-        for old in kept_steps(copy.episodes)[:-8]:
-            step_file(copy.episodes, old).unlink(missing_ok=True)
-        for path in (
-            [step_file(copy.episodes, step)]
-            if step
-            else [copy.description, copy.metrics, copy.evaluations, copy.changes]
-        ):
-            path.write_bytes(self._client._read(run, str(path.relative_to(copy.root))))
-        return copy
-
-    def media(self, name: str, digest: str) -> MediaStore:
-        """Downloads one file into a store that holds only the last that was asked for."""
-        store = MediaStore(Path(self._copies.name, "media"))
-        shutil.rmtree(store.folder, ignore_errors=True)
-        store.folder.mkdir()
-        store.path(digest).write_bytes(
-            self._client._read(f"{self._parent}/runs/{name}", f"media/{digest}")
-        )
-        return store
-
-    def live(self, name: str) -> dict[str, Any]:
-        return _live(self._address, self._gateway, None, f"{self._parent}/runs/{name}")
+def _runs_under(folder: Path, depth: int) -> Iterator[Path]:
+    if os.path.exists(folder / "run.json"):
+        yield folder
+    elif depth:
+        for inner in sorted(folder.glob("*/")):
+            yield from _runs_under(inner, depth - 1)
 
 
-def _live(coordinator: str, gateway: str | None, token: str | None, run: str) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    channels = [
-        rpc.connect_blocking(address, token) for address in (coordinator, gateway) if address
-    ]
-    with suppress(grpc.RpcError):
-        queues = RunServiceStub(channels[0]).GetQueues(
-            runs_pb2.GetQueuesRequest(name=run), timeout=2
-        )
-        found["queues"] = {"to sample": queues.to_sample, "to score": queues.to_score}
-        if gateway:
-            found["engines"] = [
-                {
-                    "address": view.address,
-                    "state": "asleep"
-                    if view.status.asleep
-                    else "draining"
-                    if view.draining
-                    else "up"
-                    if view.healthy
-                    else "down",
-                    "requests": view.status.requests,
-                    "cache_use": view.status.cache_use,
-                }
-                for view in GatewayServiceStub(channels[1])
-                .ListEngines(ListEnginesRequest(), timeout=2)
-                .engines
-            ]
-    for channel in channels:
-        channel.close()
-    return found
+def _listed(directory: RunDirectory) -> Listed:
+    try:
+        start_from = directory.read().config.start_from
+        return Listed(status_of(directory), str(directory.root), start_from)
+    except UserError as error:
+        return Listed(Status("damaged", str(error)), str(directory.root))

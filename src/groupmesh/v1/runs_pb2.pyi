@@ -505,17 +505,21 @@ class ReadRunFileRequest(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     PATH_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
     name: builtins.str
     """teams/{team}/runs/{run}"""
     path: builtins.str
     """As ListRunFiles gives it, such as metrics.jsonl or episodes/00000001.parquet."""
+    offset: builtins.int
+    """The byte to begin at, to read only what a record has gained."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         path: builtins.str = ...,
+        offset: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "path", b"path"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "offset", b"offset", "path", b"path"]) -> None: ...
 
 global___ReadRunFileRequest = ReadRunFileRequest
 

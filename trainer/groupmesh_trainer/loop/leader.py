@@ -27,6 +27,7 @@ from groupmesh_trainer.loop.accounting import FailureWatch, SourceMetrics, ledge
 from groupmesh_trainer.loop.curriculum import Curriculum
 from groupmesh_trainer.loop.evaluations import Evaluations
 from groupmesh_trainer.loop.link import Link
+from groupmesh_trainer.loop.reference_answers import ReferenceAnswers
 from groupmesh_trainer.loop.steps import Steps
 from groupmesh_trainer.loop.trackers import Trackers
 
@@ -77,6 +78,9 @@ class Leader:
             rows, ledger = IndexedSnapshot(directory.train_rows), read_record(directory.ledger)
             self._curriculum = Curriculum(directory.read(), rows, ledger, step)
         self._by_source = SourceMetrics(self._config)
+        self._references = ReferenceAnswers(
+            self._config, directory.train_rows, evaluator.reward, link
+        )
         self._evaluations = Evaluations(evaluator, link, directory, step if chosen else -1)
         roll_back(directory.eval_episodes, step)
         record_changes(directory, step)
@@ -159,6 +163,7 @@ class Leader:
             self._curriculum.advance(step, lines)
         if is_finite:  # Sampling goes on while the records are written.
             self._sync()
+        self._latest_metrics |= self._references.metrics_for(self._latest_metrics)
         self._episodes.write(step, groups)
         self._trackers.send(step, self._latest_metrics)
         self._ledger.append(*lines)

@@ -1,67 +1,100 @@
-import { el, number, svg } from "./dom.js";
+// A chart of one figure for several runs. Plotly gets numbers alone: all text is in the caption.
 
-const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [300, 140, 44, 10, 8, 20];
+import { dot, el, number, put } from "./dom.js";
 
-// Points of different curves measured different things, so they are not joined.
-function stretches(points) {
-  const starts = points.flatMap((point, n) => (n && point[2] === points[n - 1][2] ? [] : [n]));
-  return starts.map((start, n) => points.slice(start, starts[n + 1]));
+const PALETTE = ["#2f7de1", "#e07b10", "#14a085", "#9b59d0", "#e0467f", "#8f8f1a", "#18a3c4", "#a0643c"];
+export const colourOf = (place) => PALETTE[place] ?? `hsl(${Math.round(place * 137.5) % 360}, 60%, ${40 + 10 * (place % 3)}%)`;
+
+const GRID = "rgba(128, 138, 150, 0.22)", INK = "#7d8794";
+const STRIDES = { ArrowLeft: -1, ArrowRight: 1, PageUp: -50, PageDown: 50, Home: -Infinity, End: Infinity };
+
+// Points of different curves measured different things, so each curve is a trace of its own.
+function traces({ colour, curve: { steps, values, curves, intervals } }) {
+  const starts = steps.flatMap((_, n) => (n && curves?.[n] === curves?.[n - 1] ? [] : [n]));
+  return starts.map((start, n) => {
+    const part = (list) => list.slice(start, starts[n + 1]);
+    const reach = (side) => part(values.map((value, at) => Math.abs((intervals[at]?.[side] ?? value) - value)));
+    return {
+      x: part(steps), y: part(values), hoverinfo: "none",
+      mode: steps.length > 40 ? "lines" : "lines+markers",
+      line: { color: colour, width: steps.length > 300 ? 1 : 2 }, marker: { size: 5 },
+      ...(intervals && { error_y: { array: reach(1), arrayminus: reach(0), color: colour, thickness: 1, width: 0 } }),
+    };
+  });
 }
 
-// Each line has `points` of [step, value, curve, interval], a `name` and a `colour`. The first is
-// the chosen run, and `changes` are those of its config.
-export function chart(title, lines, changes, onStep) {
-  const points = lines.flatMap((line) => line.points);
-  const values = points.map(([, value, , interval]) => interval?.[1] ?? value);
-  const last = Math.max(1, ...points.map(([step]) => step));
-  const [low, high] = [Math.min(0, ...values), Math.max(...values) > 0 ? Math.max(...values) : 1];
-  const x = (step) => LEFT + (step / last) * (WIDTH - LEFT - RIGHT);
-  const y = (value) => TOP + ((high - value) / (high - low)) * (HEIGHT - TOP - BOTTOM);
-  const plot = svg(
-    "svg",
-    { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": title },
-    [low, (low + high) / 2, high].map((value) => [
-      svg("line", { class: "grid", x1: LEFT, x2: WIDTH - RIGHT, y1: y(value), y2: y(value) }),
-      svg("text", { x: LEFT - 6, y: y(value) + 3, "text-anchor": "end" }, number(value)),
-    ]),
-    svg("text", { x: LEFT, y: HEIGHT - 5 }, 0),
-    svg("text", { x: WIDTH - RIGHT, y: HEIGHT - 5, "text-anchor": "end" }, `step ${last}`),
-    changes.filter(({ step }) => step <= last).map(({ step, text }) =>
-      svg("line", { class: "change", x1: x(step), x2: x(step), y1: TOP, y2: HEIGHT - BOTTOM }, svg("title", {}, `After step ${step}: ${text}`)),
-    ),
-    lines.toReversed().map(({ points, colour, name }) =>
-      svg(
-        "g",
-        { class: `colour-${colour}` },
-        svg("title", {}, name),
-        points.filter((point) => point[3]).map(([s, , , [from, to]]) => svg("line", { class: "interval", x1: x(s), x2: x(s), y1: y(from), y2: y(to) })),
-        stretches(points).map((part) => [
-          svg("polyline", { points: part.map(([step, value]) => `${x(step)},${y(value)}`).join(" ") }),
-          part.slice(part.length > 5 ? -1 : 0).map(([s, value]) => svg("circle", { cx: x(s), cy: y(value), r: 2.5 })),
-        ]),
-      ),
-    ),
-  );
-  const reading = el("b", {});
-  const show = (point, prefix) => (reading.textContent = point ? prefix + number(point[1]) : "");
-  const nearest = (event) => {
-    const box = plot.getBoundingClientRect();
-    const at = ((event.clientX - box.left) / box.width) * WIDTH;
-    return lines[0].points.toSorted((a, b) => Math.abs(x(a[0]) - at) - Math.abs(x(b[0]) - at))[0];
-  };
-  plot.onpointermove = (event) => show(nearest(event), `step ${nearest(event)?.[0]}: `);
-  plot.onpointerleave = () => show(lines[0].points.at(-1), "");
-  plot.onclick = (event) => nearest(event) && onStep(nearest(event)[0]);
-  plot.onpointerleave();
-  return el("figure", { class: "card" }, el("figcaption", {}, title, reading), plot);
-}
+export class Chart {
+  // `open` is given a line and the place of a point. `zoom` is given a range of steps, or null.
+  constructor(title, { open, zoom }) {
+    Object.assign(this, { open, zoom, readings: el("div", { class: "readings" }), step: null });
+    this.plot = el("div", { class: "plot", tabindex: 0, role: "img", "aria-label": title });
+    this.node = el("figure", { class: "card" }, el("figcaption", {}, title), this.plot, this.readings);
+    this.plot.onkeydown = (event) => this.press(event);
+    this.plot.onblur = this.plot.onpointerleave = () => this.read(null);
+    this.plot.onfocus = () => this.readings.setAttribute("aria-live", "polite");
+  }
 
-export function stageBar(parts) {
-  const total = parts.reduce((sum, [, seconds]) => sum + seconds, 0);
-  const bar = el("div", { class: "bar" }, parts.map((_, n) => el("span", { class: `colour-${n}` })));
-  parts.forEach(([, seconds], n) => (bar.children[n].style.flexGrow = seconds / total));
-  const rows = parts.map(([name, seconds], n) =>
-    el("p", { class: "row" }, el("span", {}, el("i", { class: `dot colour-${n}` }), name), `${number(seconds)} s`),
-  );
-  return [bar, rows];
+  // Each line has a `name`, a `colour` and a `curve`. `marks` are steps, and `range` the zoom.
+  draw(lines, marks, range) {
+    const key = JSON.stringify([lines, marks, range, this.plot.clientWidth]);
+    if (key === this.key) return;
+    const isNew = !this.key;
+    Object.assign(this, { key, lines });
+    const axis = { gridcolor: GRID, zeroline: false, automargin: true, color: INK };
+    const span = range ? range[1] - range[0] : Math.max(...lines.map(({ curve }) => curve.steps.at(-1) ?? 0));
+    const layout = {
+      width: this.plot.clientWidth, height: 150, margin: { l: 36, r: 10, t: 6, b: 22 },
+      showlegend: false, hovermode: "x", hoverdistance: -1,
+      paper_bgcolor: "transparent", plot_bgcolor: "transparent", font: { size: 11, family: "system-ui, sans-serif" },
+      xaxis: { ...axis, tickformat: "d", showspikes: true, spikemode: "across", spikethickness: 1, spikecolor: INK,
+        ...(range ? { range: [...range] } : { autorange: true }), ...(span < 6 && { dtick: 1 }) },
+      yaxis: { ...axis, fixedrange: true, tickformat: ".6~g", nticks: 5 },
+      shapes: marks.map((step) => ({
+        type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: { color: INK, width: 1.5, dash: "dot" },
+      })),
+    };
+    Plotly.react(this.plot, lines.toReversed().flatMap(traces), layout, { displayModeBar: false, showTips: false, doubleClick: "autosize" });
+    if (isNew) this.listen();
+    this.read(this.step);
+  }
+
+  listen() {
+    const nearest = ({ points, xvals }) =>
+      points.map((point) => point.x).sort((a, b) => Math.abs(a - xvals?.[0]) - Math.abs(b - xvals?.[0]))[0];
+    this.plot.on("plotly_hover", (event) => this.read(nearest(event)));
+    this.plot.on("plotly_click", (event) => this.choose(this.step ?? nearest(event)));
+    this.plot.on("plotly_relayout", (event) => {
+      if ("xaxis.range[0]" in event) this.zoom([Math.max(Math.floor(event["xaxis.range[0]"]), 0), Math.ceil(event["xaxis.range[1]"])]);
+      else if (event["xaxis.autorange"]) this.zoom(null);
+    });
+  }
+
+  // Shows each run's point that is nearest to a step, or its last. A value always has its own step.
+  read(step) {
+    this.step = step;
+    put(this.readings, this.lines.map(({ name, colour, curve: { steps, values } }) => {
+      const distances = steps.map((at) => Math.abs(at - (step ?? steps.at(-1))));
+      const place = distances.lastIndexOf(Math.min(...distances));
+      const reading = place < 0 ? "no steps" : [`step ${steps[place]}: `, el("b", {}, number(values[place]))];
+      return el("p", { class: "row" }, el("span", { class: "quiet" }, this.lines.length > 1 && [dot(colour), name]), el("span", {}, reading));
+    }));
+  }
+
+  choose(step) {
+    const line = this.lines.find(({ curve }) => curve.steps.includes(step));
+    if (line) this.open(line, line.curve.steps.lastIndexOf(step));
+  }
+
+  press(event) {
+    const steps = [...new Set(this.lines[0].curve.steps)], place = steps.indexOf(this.step ?? steps.at(-1));
+    if (event.key === "Enter") this.choose(steps[place]);
+    else if (event.key in STRIDES) this.read(steps[Math.min(Math.max(place + STRIDES[event.key], 0), steps.length - 1)]);
+    else return;
+    event.preventDefault();
+  }
+
+  remove() {
+    Plotly.purge(this.plot);
+    this.node.remove();
+  }
 }

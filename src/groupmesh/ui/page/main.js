@@ -1,128 +1,120 @@
-import { chart, stageBar } from "./charts.js";
-import { $, el, put } from "./dom.js";
-import { episodeCards, pictures } from "./episodes.js";
+// Draws the view that the address names, and keeps it up to date.
 
-const CURVES = {
-  reward_mean: "Reward",
-  loss: "Loss",
-  teacher_kl: "KL from the teacher",
-  value_loss: "Value loss",
-  accuracy: "Held-out accuracy",
-  tool_calls_valid_share: "Valid tool calls",
-  length_mean: "Sampled tokens",
-  cut_off_share: "Cut off",
-  entropy: "Entropy",
-  grad_norm: "Gradient norm",
-  logprob_gap: "Logprob gap",
-  seconds: "Seconds for a step",
+import { address, compared, go, link, settle, view } from "./address.js";
+import { colourOf } from "./charts.js";
+import { clearCurves, drawCurves } from "./curves.js";
+import { $, dot, el, put, quiet } from "./dom.js";
+import { drawEpisodes } from "./episodes.js";
+import { drawPrompt, drawSearch, drawWon } from "./lists.js";
+import { forget, get, Outdated, Refusal } from "./server.js";
+import { drawSettings } from "./settings.js";
+
+const TABS = {
+  curves: { title: "Curves", draw: drawCurves },
+  episodes: { title: "Episodes", draw: drawEpisodes },
+  search: { title: "Search", draw: drawSearch },
+  prompt: { title: "Prompt", draw: drawPrompt, isListed: false },
+  won: { title: "Won and lost", draw: drawWon },
+  settings: { title: "Settings", draw: drawSettings },
 };
-const STAGES = { wait_seconds: "Sampling and scoring", update_seconds: "Update", publish_seconds: "Publishing weights" };
-// A step of null follows the latest.
-const state = { run: null, compared: new Set(), step: null, slot: "", drawn: {} };
+const STATES = { running: "good", failed: "bad", stopped: "bad", damaged: "bad" };
+const REFRESH_MILLISECONDS = 3000;
+let shownRun = null;
 
-async function get(path, query = {}) {
-  const response = await fetch(`${path}?${new URLSearchParams(query)}`);
-  const body = await response.json();
-  if (!response.ok) throw new Error(body.error);
-  return body;
+const tabOf = ({ tab }) => (Object.hasOwn(TABS, tab ?? "") ? tab : "curves");
+
+function showTab(tab) {
+  for (const node of document.querySelectorAll("[data-tab]")) node.hidden = node.dataset.tab !== tab;
 }
 
-// Drawing again would close what is open and drop what is selected.
-function changed(part, content) {
-  const before = state.drawn[part];
-  return before !== (state.drawn[part] = JSON.stringify(content));
+// Nothing of one run may stay under the name of another, or under an error.
+function clear(title) {
+  shownRun = null;
+  forget();
+  clearCurves();
+  put("title", title);
+  for (const id of ["state", "progress", "about", "tabs", "task", "episodes", "found", "visits", "changed", "settings"]) put(id);
+  showTab(null);
 }
 
-function choose(change) {
-  Object.assign(state, change);
-  refresh();
-}
-
-function drawRuns(runs, colourOf) {
-  put("runs", Object.entries(runs).map(([name, status]) => {
-    const tick = el("input", { type: "checkbox", "aria-label": `Compare ${name}` });
-    tick.checked = state.compared.has(name) || name === state.run;
-    tick.disabled = name === state.run;
-    tick.onchange = () => choose(state.compared[tick.checked ? "add" : "delete"](name) && {});
-    const open = el("button", {}, el("i", { class: `dot colour-${colourOf(name)}` }), name);
-    open.onclick = () => choose({ run: name, step: null, slot: "" });
-    return el("li", name === state.run ? { "aria-current": "true" } : {}, tick, open, el("span", { class: "quiet" }, status));
+function drawRuns(listed, places) {
+  put("runs", listed.map(({ name, state }) => {
+    const place = places.indexOf(name);
+    const tick = el("input", { type: "checkbox", "aria-label": `Compare ${name}`, checked: place >= 0 && "", disabled: place === 0 && "" });
+    tick.onchange = () => go({ compare: ticked(name, tick.checked) });
+    const href = address({ run: name, tab: "", compare: compared().map((other) => (other === name ? places[0] : other)) });
+    return el("li", { "aria-current": place === 0 && "true" }, tick,
+      el("a", { href }, dot(place < 0 ? "transparent" : colourOf(place)), name), el("span", { class: STATES[state] ?? "quiet" }, state));
   }));
 }
 
-function drawRun(names, views, colourOf) {
-  const [view] = views;
-  put("title", names[0]);
-  put("progress", `step ${view.step} of ${view.steps} · ${view.model}`);
-  const draw = (title, pointsOf) => {
-    const lines = views.map((other, n) => ({ name: names[n], colour: colourOf(names[n]), points: pointsOf(other) ?? [] }));
-    return lines.some((line) => line.points.length) && chart(title, lines, view.changes, (step) => choose({ step: Math.max(step, 1), slot: "" }));
-  };
-  put("curves",
-    Object.entries(CURVES).map(([key, title]) => draw(title, (other) => other.curves[key])),
-    Object.keys(view.sets).map((name) => draw(`Held-out accuracy: ${name}`, (other) => other.sets[name])));
-  put("changes", view.changes.map(({ step, text }) => el("p", { class: "quiet" }, `After step ${step}: ${text}`)));
-  const waiting = el("p", { class: "quiet" }, "No step has been trained yet.");
-  put("stages", view.step ? stageBar(Object.entries(view.stages).map(([key, seconds]) => [STAGES[key], seconds])) : "");
-  put("findings", !view.step && waiting, view.findings.map(({ question, figures, problem, advice }) =>
-    el("details", problem ? { open: "" } : {},
-      el("summary", {}, question, el("b", { class: problem ? "bad" : "good" }, problem ? " Problem" : " Fine")),
-      problem && el("p", {}, `${problem}. ${advice}`),
-      el("p", { class: "quiet" }, figures))));
+function ticked(name, isOn) {
+  const names = compared().map((other) => (other === name ? "" : other)), free = names.indexOf("");
+  if (isOn) names[free < 0 ? names.length : free] = name;
+  return names.slice(0, names.findLastIndex(Boolean) + 1);
 }
 
-function drawLive({ queues, engines = [] }) {
-  const row = (...cells) => el("p", { class: "row" }, cells.map((cell) => el("span", {}, cell)));
-  put("live",
-    queues ? Object.entries(queues).map(([name, count]) => row(`Groups ${name}`, count)) : el("p", { class: "quiet" }, "The run is not live."),
-    engines.map((e) => row(`Engine ${e.address}`, `${e.state} · ${e.requests} requests · cache ${Math.round(100 * e.cache_use)}%`)));
+function drawHeader(run, tab) {
+  const { name, state, reason, step, steps, model, origin } = run;
+  document.title = `${name} · groupmesh`;
+  put("state", el("b", { class: STATES[state] ?? "quiet" }, state));
+  put("progress", `step ${step} of ${steps} · ${model}`);
+  put("about",
+    reason && el("p", { class: `reason ${STATES[state] === "bad" ? "card problem" : "quiet"}` }, `Reason: ${reason}`),
+    origin && quiet("Branched from ", origin.run ? link({ run: origin.run, tab: "" }, origin.run) : origin.place,
+      origin.step !== null && ` at step ${origin.step}`));
+  put("tabs", Object.entries(TABS).filter(([key, { isListed = true }]) => isListed || key === tab).map(([key, { title }]) =>
+    el("a", { href: address(key === tab ? {} : { tab: key }), "aria-current": key === tab && "page" }, title)));
 }
 
-function drawGroup({ slots, slot, prompt, ground_truth, trace_id, episodes, media, thumbnails }) {
-  put("slot", slots.map(([number, text]) => el("option", { value: number }, `${number}: ${text}`)));
-  $("slot").value = slot;
-  const truth = typeof ground_truth === "string" ? ground_truth : JSON.stringify(ground_truth);
-  put("task", episodes.length
-    ? [pictures(media, thumbnails), el("pre", {}, prompt), el("p", { class: "quiet" }, ground_truth !== null && `Reference answer: ${truth}`, trace_id && ` · trace ${trace_id}`)]
-    : el("p", { class: "quiet" }, "No episodes of this step are kept."));
-  put("episodes", episodeCards(episodes, thumbnails));
+// Returns what is wrong with any run that is compared.
+async function draw() {
+  if (shownRun !== view().run) clear(view().run ?? "");
+  const listed = await get("runs");
+  if (!view().run && listed.length) settle({ run: listed[0].name });
+  const { run: name, from, to, all } = view(), tab = tabOf(view()), places = [name, ...compared()];
+  drawRuns(listed, places);
+  put("title", name ?? "No runs here yet");
+  if (!name) return "";
+  const load = async (other) => ({
+    ...listed.find((run) => run.name === other), colour: colourOf(places.indexOf(other)),
+    ...(await get("run", { run: other, from, to, all })),
+  });
+  const results = await Promise.allSettled([...new Set(places.filter(Boolean))].map(load));
+  const failures = results.filter(({ reason }) => reason).map(({ reason }) => reason);
+  const fatal = failures.find((error) => !(error instanceof Refusal)) ?? results[0].reason;
+  if (fatal) throw fatal;
+  const runs = results.filter(({ value }) => value).map(({ value }) => value);
+  shownRun = name;
+  drawHeader(runs[0], tab);
+  showTab(tab);
+  await TABS[tab].draw(runs);
+  return failures.map((error) => error.message).join("\n");
 }
 
-let latest = 0;
 async function refresh() {
-  const mine = ++latest;
+  let trouble, isStale = false;
   try {
-    const runs = await get("runs");
-    if (!(state.run in runs)) state.run = Object.keys(runs)[0] ?? null;
-    const names = [...new Set([state.run, ...state.compared])].filter((name) => name in runs);
-    const colourOf = (name) => Object.keys(runs).indexOf(name) % 6;
-    if (changed("runs", [runs, names])) drawRuns(runs, colourOf);
-    $("run").hidden = !names.length;
-    if (names.length) {
-      const [live, ...views] = await Promise.all([get("live", { run: names[0] }), ...names.map((run) => get("run", { run }))]);
-      if (mine !== latest) return;
-      if (changed("run", [names, views])) drawRun(names, views, colourOf);
-      drawLive(live);
-      const query = { run: names[0], step: state.step ?? Math.max(views[0].step, 1), slot: state.slot };
-      if (document.activeElement !== $("step")) $("step").value = query.step;
-      const key = JSON.stringify([query, query.step <= views[0].step]);
-      if (key !== state.drawn.group) {
-        const group = await get("group", query);
-        if (mine !== latest) return;
-        state.drawn.group = key;
-        drawGroup(group);
-      }
-    }
-    $("trouble").hidden = true;
+    trouble = await draw();
   } catch (error) {
-    put("trouble", error.message);
-    $("trouble").hidden = false;
+    if (error instanceof Outdated) return;
+    if (error instanceof Refusal) clear(view().run ?? "");
+    isStale = !(error instanceof Refusal);
+    trouble = isStale ? `The server does not answer, so this may be out of date (${error.message}).` : error.message;
   }
+  put("trouble", trouble);
+  $("trouble").hidden = !trouble;
+  document.body.classList.toggle("stale", isStale);
 }
 
-$("step").onchange = () => choose({ step: Math.round(Number($("step").value)) || null, slot: "" });
-$("slot").onchange = () => choose({ step: Number($("step").value), slot: $("slot").value });
+$("skip").onclick = () => $("main").focus();
+addEventListener("popstate", refresh);
+let resizing;
+addEventListener("resize", () => {
+  clearTimeout(resizing);
+  resizing = setTimeout(refresh, 150);
+});
 for (;;) {
-  if (!document.hidden) await refresh();
-  await new Promise((resolve) => setTimeout(resolve, 3000));
+  if (!document.hidden || !shownRun) await refresh();
+  await new Promise((resolve) => setTimeout(resolve, REFRESH_MILLISECONDS));
 }

@@ -7,6 +7,10 @@ DATA ?=
 GPU ?=
 # And for bench-skills, such as SKILLS="ppo --seeds 3".
 SKILLS ?=
+# Which of chaos's ten parts to run, such as PARTS="1 2". Each has 100 faults.
+PARTS ?=
+# Tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 UV := $(BIN)/uv --quiet
 
 .PHONY: demo test lint proto check-proto promises docs bench bench-learning bench-skills \
@@ -108,9 +112,9 @@ check-models: .venv/.dev .venv-vllm/.installed
 check-plan-execute: .venv/.dev
 	$(BIN)/pytest --verbose tests/services/agent_loop/plan_execute
 
-chaos: .venv/.dev
-	$(BIN)/pytest --verbose -m long tests/chaos tests/end_to_end/test_interruptions.py
-	$(BIN)/python -m tests.chaos
+chaos: .venv/.dev .venv-minio/.installed
+	$(if $(PARTS),,$(BIN)/pytest --verbose -m long tests/chaos tests/end_to_end/test_interruptions.py)
+	PATH=$$PATH:$(CURDIR)/.venv-minio/bin $(BIN)/python -m tests.chaos $(PARTS)
 
 check-clients: .venv/.dev .venv-clients/.installed
 	$(BIN)/pytest --verbose -m long tests/clients
@@ -152,7 +156,8 @@ check-doctor: .venv/.dev
 
 check-ui: .venv/.dev .venv/.ui-check
 	command -v chromium || { apt-get update -qq && apt-get install -y -qq chromium; }
-	$(BIN)/pytest --verbose -m long tests/looking/test_ui.py tests/trainer/loop/test_trackers.py
+	$(BIN)/pytest --verbose -m long tests/looking/browser tests/trainer/loop/test_trackers.py
+	$(BIN)/python -m benchmarks.page
 
 .venv-clients/.installed: tests/clients/requirements.txt
 	$(PYTHON) -m venv .venv-clients

@@ -24,51 +24,55 @@ MODULES = {
     "rank": "groupmesh_trainer.rank",
 }
 ROLES = ("redis", *MODULES)
-# It takes a while, so that a fault finds leases that are held.
+MODULES["shared_trainer"] = "groupmesh_trainer.shared"
+# It takes a while, so that a fault finds leases that are held. A few take longer, to be passed over.
 AGENT = """
-import asyncio
+import asyncio, random
 from groupmesh.agents import AgentLoop, register
 
 @register("leisurely")
 class Leisurely(AgentLoop):
     async def run(self, episode):
         await episode.chat()
-        await asyncio.sleep(0.25)
+        await asyncio.sleep(0.25 if random.random() < 0.95 else 0.75)
 """
 _ACCEPTED = re.compile(r"^(\S+ \S+) DEBUG \S+ slot (\d+) of \S+ is accepted$", re.MULTILINE)
 
 
-class Victim:
-    def __init__(self, folder, model, chance, **method):
-        self.project = Project(
-            folder,
-            model,
-            rollout={"agents": "agent.py", "agent": "leisurely", "workers": 2, "group_size": 2},
-            rollout__response_length=6,
-            rollout__max_staleness=1,
-            engine__replicas=2,
-            trainer__checkpoint_every=3,
-            recovery={"deadline": DEADLINE, "restarts": 1000},
-            **method,
-        )
-        (folder / "agent.py").write_text(AGENT)
-        self._chance, self._wipes, self._rivals = chance, [], []
-        self._start()
+def leisurely_project(folder, model, **method):
+    project = Project(
+        folder,
+        model,
+        rollout={"agents": "agent.py", "agent": "leisurely", "workers": 2, "group_size": 2},
+        rollout__response_length=6,
+        rollout__max_staleness=1,
+        trainer__checkpoint_every=3,
+        recovery={"deadline": DEADLINE, "restarts": 1000},
+        **method,
+    )
+    (folder / "agent.py").write_text(AGENT)
+    return project
 
-    def _start(self):
-        self._train = self.project.start("trainer.steps=1000000")
 
-    def close(self):
-        for process in (self._train, *self._rivals):
-            process.kill()
-            process.wait()
+def assert_nothing_was_lost(ledger):
+    failed = [line for line in ledger if line["status"] == "failed"]
+    assert not failed, f"an outage spent a slot's attempts: {failed[0]}"
 
-    @property
-    def step(self):
-        assert self._train.poll() is None, self.project.stderr
-        with suppress(FileNotFoundError):
-            return (self.project.run / "metrics.jsonl").read_text().count("\n")
-        return 0
+
+def assert_no_group_was_replaced(logs, fewest, wipes=()):
+    accepted = defaultdict(list)
+    for log in logs:
+        for when, slot in _ACCEPTED.findall(log.read_text()):
+            accepted[slot].append(datetime.fromisoformat(when).timestamp())
+    assert len(accepted) > fewest
+    for slot, times in accepted.items():
+        # A worker that was paused may write its line late.
+        excused = sum(min(times) - 2 * DEADLINE < wipe < max(times) for wipe in wipes)
+        assert len(times) <= 1 + excused, f"an accepted group was replaced, in slot {slot}"
+
+
+class Processes:
+    """What can be done to the children of `_train`."""
 
     def wait_for_progress(self, reached):
         """Past all that could have been sampled already."""
@@ -107,6 +111,28 @@ class Victim:
         time.sleep(0.85 * DEADLINE)
         with suppress(psutil.NoSuchProcess):
             process.resume()
+
+
+class Victim(Processes):
+    def __init__(self, folder, model, chance, **method):
+        self.project = leisurely_project(folder, model, engine__replicas=2, **method)
+        self._chance, self._wipes, self._rivals = chance, [], []
+        self._start()
+
+    def _start(self):
+        self._train = self.project.start("trainer.steps=1000000")
+
+    def close(self):
+        for process in (self._train, *self._rivals):
+            process.kill()
+            process.wait()
+
+    @property
+    def step(self):
+        assert self._train.poll() is None, self.project.stderr
+        with suppress(FileNotFoundError):
+            return (self.project.run / "metrics.jsonl").read_text().count("\n")
+        return 0
 
     def wipe(self, role):
         (process := self.pick(role)).suspend()
@@ -150,19 +176,11 @@ class Victim:
             steps += 2
             self.project.train(f"trainer.steps={steps}")
         self.project.assert_accounted(steps)
-        failed = [line for line in self.project.lines("ledger") if line["status"] == "failed"]
-        assert not failed, f"an outage spent a slot's attempts: {failed[0]}"
+        assert_nothing_was_lost(self.project.lines("ledger"))
         is_scored = self.project.lines("metrics")[0]["reward_mean"] is not None
         for stage in ("agent_loop", "reward")[: 1 + is_scored]:
-            accepted = defaultdict(list)
-            for log in (self.project.run / "logs").glob(f"{stage}*.log"):
-                for when, slot in _ACCEPTED.findall(log.read_text()):
-                    accepted[slot].append(datetime.fromisoformat(when).timestamp())
-            assert len(accepted) > steps
-            for slot, times in accepted.items():
-                # A worker that was paused may write its line late.
-                excused = sum(min(times) - 2 * DEADLINE < wipe < max(times) for wipe in self._wipes)
-                assert len(times) <= 1 + excused, f"an accepted group was replaced, in slot {slot}"
+            logs = (self.project.run / "logs").glob(f"{stage}*.log")
+            assert_no_group_was_replaced(logs, steps, self._wipes)
         return steps
 
 
@@ -175,9 +193,9 @@ FAULTS = [
 ]
 
 
-def run_schedule(folder, model, chance, faults, resume=True, **method):
+def run_schedule(folder, model, chance, faults, resume=True, kind=Victim, **method):
     """Each fault with the seconds from its start until training was past it, and the steps."""
-    victim, recoveries = Victim(folder, model, chance, **method), []
+    victim, recoveries = kind(folder, model, chance, **method), []
     try:
         victim.wait_for_progress(0)
         for how, role in faults:

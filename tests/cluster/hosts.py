@@ -8,6 +8,7 @@ from contextlib import suppress
 import psutil
 
 from groupmesh.process.tether import tethered
+from tests.support.certificates import certificate
 from tests.support.commands import GROUPMESH
 
 
@@ -27,11 +28,7 @@ class Network:
         self.ip("link add name switch type bridge", "link set switch up")
         self.certificates = folder / "certificates"
         self.certificates.mkdir()
-        names = ",".join(["DNS:groupmesh", *(f"IP:10.77.0.{n}" for n in range(1, 10))])
-        request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=groupmesh -days 2"
-        files = "-keyout private.key -out public.crt"
-        command = f"{request} {files} -addext subjectAltName={names}".split()
-        subprocess.run(command, cwd=self.certificates, check=True, capture_output=True)
+        certificate(self.certificates, "DNS:groupmesh", *(f"IP:10.77.0.{n}" for n in range(1, 10)))
 
     def ip(self, *commands):
         for command in commands:

@@ -7,6 +7,7 @@ import threading
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import grpc
@@ -46,7 +47,10 @@ def within_memory(mesh, megabytes):
     finally:
         done.set()
         thread.join()
-    assert max(peak - start for peak, start in zip(peaks, before, strict=True)) < megabytes * 2**20
+    grown = {
+        p.cmdline()[2]: (a - b) >> 20 for p, a, b in zip(processes, peaks, before, strict=True)
+    }
+    assert max(grown.values()) < megabytes, grown
     assert all(process.is_running() for process in processes)
 
 
@@ -178,7 +182,7 @@ def test_files_that_swell_are_refused(mesh, tmp_path):
 def test_an_upload_that_stalls_holds_up_no_other(mesh, tmp_path):
     client, pieces = mesh.client("blue"), queue.SimpleQueue()
     pieces.put(UploadFileRequest(parent="teams/blue", folder="stalls", name="a.csv", size=1))
-    stalled = client._runs.UploadFile.future(iter(pieces.get, None))
+    stalled = ThreadPoolExecutor(1).submit(client._runs.UploadFile, iter(pieces.get, None))
     (file := tmp_path / "b.csv").write_text("prompt\nHi\n")
     assert client._upload([file]) and not stalled.done()
     pieces.put(UploadFileRequest(content=b"a"))

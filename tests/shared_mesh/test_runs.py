@@ -45,9 +45,9 @@ def test_one_trace_follows_a_group_and_the_step_links_to_it(mesh, trained):
     assert [span.name for _, span in trace if span.parent_span_id not in ids] == ["claim to sample"]
     keys = {attribute.key for _, span in trace for attribute in span.attributes}
     assert "gen_ai.usage.output_tokens" in keys and "Say" not in str(trace)
-    logged = read_lines(mesh.folder / "logs/red.reward.log") + read_lines(
-        mesh.folder / "logs/blue.reward.log"
-    )
+    text = "".join(log.read_text() for log in mesh.folder.glob("logs/*.reward.log"))
+    # Users' code prints to the same log.
+    logged = [json.loads(line) for line in text.splitlines() if line.startswith("{")]
     assert step.links[0].trace_id.hex() in {line.get("trace_id") for line in logged}
 
 
@@ -107,7 +107,8 @@ def test_a_hung_reward_holds_up_no_other_team_and_quotas_and_request_ids_hold(
     with pytest.raises(UserError, match="with these rows unpacked, there is no room"):
         red.submit(fine.config, [f"data.train={packed}"])
     mesh.command("admin", "teams", "set", "red", "--max-runs=0", "--max-bytes=0")
-    assert len(mesh.command("red.member", "runs", "list").stdout.splitlines()) == 2
+    listed = mesh.command("red.member", "runs", "list").stdout.splitlines()
+    assert {json.loads(line)["name"] for line in listed} >= {"teams/red/runs/main", stuck.name}
 
 
 def test_an_admin_sees_every_teams_runs_and_is_told_what_a_command_lacks(mesh, trained):

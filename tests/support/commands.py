@@ -85,9 +85,7 @@ class Project:
         assert [line["step"] for line in self.lines("metrics")] == list(range(1, steps + 1))
         slots = [(line["slot"], line["step"]) for line in self.lines("ledger")]
         assert [step for _, step in slots] == [n // prompts + 1 for n in range(steps * prompts)]
-        if (
-            json.loads((self.run / "run.json").read_text())["config"]["rollout"].get("take")
-            == "first_done"
-        ):
+        rollout = json.loads((self.run / "run.json").read_text())["config"]["rollout"]
+        if rollout.get("take") == "first_done":
             slots.sort()
         assert [slot for slot, _ in slots] == list(range(steps * prompts))

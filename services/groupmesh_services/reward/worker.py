@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
@@ -39,8 +40,8 @@ def main() -> None:
     try:
         scorer = load_scorer(RewardTerm(**task["term"]), task["timeout"], RunFacts(**task["run"]))
     except Exception as error:
-        send(json.dumps({"error": describe(error)}).encode())
-        raise
+        sys.stderr.write(traceback.format_exc())  # First, since the reply gets this process killed.
+        return send(json.dumps({"error": describe(error)}).encode())
     kind = {"batched": scorer.batched, "grouped": scorer.grouped, "overlaps": bool(scorer.loop)}
     send(json.dumps(kind).encode())
 

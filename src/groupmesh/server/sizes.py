@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from functools import lru_cache
 from typing import Any
 
+from groupmesh.process.garbage import note_request
 from groupmesh.rpc import MAX_MESSAGE_BYTES
 from groupmesh.server.statuses import Context, as_status, require
 
@@ -35,14 +36,14 @@ def limit_of(method: str) -> int:
 def bounded(handler: Any, method: str) -> Any:
     """Returns a handler that checks each request's size. A stream's refusal is raised where its
     servicer reads, so that has to be under `as_status`."""
-    if (limit := limit_of(method)) >= MAX_MESSAGE_BYTES:
-        return handler
+    limit = limit_of(method)
 
     def parse(content: bytes) -> Any:
+        note_request(len(content))
         require(len(content) <= limit, f"the request is above {limit >> 20} MiB")
         return handler.request_deserializer(content)
 
-    if handler.request_streaming:
+    if handler.request_streaming or limit >= MAX_MESSAGE_BYTES:
         return handler._replace(request_deserializer=parse)
     kind = "unary_stream" if handler.response_streaming else "unary_unary"
     behaviour = getattr(handler, kind)

@@ -24,7 +24,7 @@ def test_the_latest_checkpoint_is_the_highest_that_is_whole(tmp_path):
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
-    (checkpoint(tmp_path, 1) / "manifest.json").write_text('{"format": 2}')
+    (checkpoint(tmp_path, 1) / "manifest.json").write_text('{"format": 99}')
     with pytest.raises(UserError, match="Upgrade"):
         latest_checkpoint(tmp_path)
 

@@ -353,7 +353,7 @@ async def test_a_workers_refused_group_fails_alone(client):
 
 async def test_state_of_a_newer_format_is_left_alone(client):
     await client.begin()
-    await client.redis.hset("groupmesh:{teams/t/runs/one}:meta", "format", 2)
+    await client.redis.hset("groupmesh:{teams/t/runs/one}:meta", "format", 99)
     with pytest.raises(AioRpcError, match="newer format"):
         await client.create("again")
 

@@ -9,6 +9,7 @@ import aiohttp
 import anthropic
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from groupmesh.agents import conversations, outputs
 from groupmesh.errors import UserError
@@ -65,7 +66,7 @@ async def with_chat(mesh, streams):
     for _ in SCRIPT:
         given = {"messages": messages, "tools": [{"type": "function", "function": ADD}]}
         if streams:
-            state = openai.lib.streaming.chat.ChatCompletionStreamState()
+            state = ChatCompletionStreamState()
             async for chunk in await mesh.chat(stream=True, **given):
                 state.handle_chunk(chunk)
             reply = state.current_completion_snapshot.choices[0].message

@@ -217,7 +217,9 @@ async def test_a_served_run_never_repeats_a_calls_id_and_takes_a_top_p_of_zero(t
     server, port = await start_server("127.0.0.1:0", Runs())
     try:
         latest = LatestPolicy(gateway, f"127.0.0.1:{port}")
-        answers = [await latest.answer(ADMIN, "", CHAT_COMPLETIONS, given, "") for _ in range(2)]
+        answers = [
+            await latest.answer(ADMIN, "", CHAT_COMPLETIONS, given, 100, "") for _ in range(2)
+        ]
         replies = [json.loads(text) for answer in answers async for text in answer.read()]
     finally:
         await server.stop(None)
@@ -346,7 +348,7 @@ async def test_a_served_run_streams_several_choices_and_ends_each_at_its_stop(
     latest = LatestPolicy(Gateway(pool), (await serve(Runs()))[0])
     given = {"model": "main", "messages": HI, "n": 2, "stop": "!", "stream": True, "seed": 1}
     try:
-        answer = await latest.answer(ADMIN, "", CHAT_COMPLETIONS, given, "")
+        answer = await latest.answer(ADMIN, "", CHAT_COMPLETIONS, given, 100, "")
         events = "".join([text async for text in answer.read()])
         await model.cancelled.wait()
     finally:

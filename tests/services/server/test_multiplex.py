@@ -118,7 +118,7 @@ async def test_a_stream_that_is_kept_open_does_not_outlive_its_tokens_check(echo
 
 
 async def test_a_request_that_is_too_large_fails_alone(echo, monkeypatch):
-    monkeypatch.setattr(rpc, "MAX_MESSAGE_BYTES", 100)
+    monkeypatch.setattr(multiplex, "MAX_GENERATE_BYTES", 100)
     calls = start(echo.stub, "x" * 100), start(echo.stub)
     assert await asyncio.gather(*map(outcome, calls)) == [StatusCode.INVALID_ARGUMENT, 1]
 

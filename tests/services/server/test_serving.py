@@ -2,7 +2,6 @@ import asyncio
 import os
 import socket
 import struct
-import subprocess
 
 import grpc
 import pytest
@@ -19,6 +18,7 @@ from groupmesh.server.serving import start_server
 from groupmesh.server.statuses import as_status
 from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceServicer, GenerationServiceStub
+from tests.support.certificates import certificate
 from tests.support.commands import groupmesh
 from tests.support.engines import ScriptedEngine
 
@@ -45,26 +45,12 @@ async def test_a_service_learns_the_port_that_it_was_left_to_choose():
 
 
 async def test_tls_with_client_certificates(serve, tmp_path, monkeypatch):
-    key, certificate = str(tmp_path / "key"), str(tmp_path / "certificate")
-    request = [
-        "req",
-        "-x509",
-        "-newkey",
-        "rsa:2048",
-        "-nodes",
-        "-subj",
-        "/CN=mesh",
-        "-addext",
-        "subjectAltName=DNS:mesh",
-    ]
-    subprocess.run(
-        ["openssl", *request, "-keyout", key, "-out", certificate], check=True, capture_output=True
-    )
+    public, key = certificate(tmp_path, "DNS:mesh")
     for name, value in {
         "KEY": key,
-        "CERT": certificate,
-        "CA": certificate,
-        "CLIENT_CA": certificate,
+        "CERT": public,
+        "CA": public,
+        "CLIENT_CA": public,
         "NAME": "mesh",
     }.items():
         monkeypatch.setenv(f"GROUPMESH_TLS_{name}", value)

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import random
-import threading
 import time
 
 import pytest
@@ -273,9 +272,7 @@ async def test_runs_learn_the_same_in_company_as_with_a_trainer_of_their_own(ser
 
         def learn(run=run, config=config):
             link = Link(served.address, run.name, "", loop=loop)
-            remote = RemoteLearner(
-                config, "float32", served.stubs["admin"], link, threading.Event()
-            )
+            remote = RemoteLearner(config, "float32", served.stubs["admin"], link, lambda: False)
             return list(map(remote.learn, batches))
 
         jobs.append(learn)

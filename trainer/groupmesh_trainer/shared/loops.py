@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 class SharedLoop:
     def __init__(self, place: Place, trainer: AdapterServiceStub, dtype: str) -> None:
         self._place, self._trainer, self._dtype = place, trainer, dtype
-        self._stop = threading.Event()
+        self._stop, self._lost = threading.Event(), threading.Event()
 
     async def take_part(self) -> None:
         """Leads the run until this host loses its place. If cancelled, it lets the run save."""
@@ -47,8 +47,14 @@ class SharedLoop:
             await asyncio.wait([loop.run_in_executor(thread, int)], timeout=deadline)
             raise
         finally:
-            self._stop.set()
+            self._lost.set()
             thread.shutdown(wait=False)
+
+    def _is_told_to_stop(self) -> bool:
+        """A loop that has lost its place saves nothing: the run has ended, or is another's."""
+        if self._lost.is_set():
+            raise Fenced("this host no longer has the run")
+        return self._stop.is_set()
 
     def _attempt(self, loop: asyncio.AbstractEventLoop) -> str:
         """Returns what went wrong, if the run is to be tried again."""
@@ -56,7 +62,9 @@ class SharedLoop:
         run_logs.current_run.set(run.name)
         with (
             closing(Link(site.coordinator, run.name, site.gateway, loop=loop)) as link,
-            closing(RemoteLearner(config, self._dtype, self._trainer, link, self._stop)) as learner,
+            closing(
+                RemoteLearner(config, self._dtype, self._trainer, link, self._is_told_to_stop)
+            ) as learner,
         ):
             try:
                 with disk_errors((directory := RunDirectory(Path(run.directory))).root):

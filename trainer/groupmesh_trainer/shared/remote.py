@@ -1,9 +1,8 @@
 """A run's learner whose weights are in the shared trainer."""
 
 import secrets
-import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -60,9 +59,10 @@ class RemoteLearner(Steps):
         dtype: str,
         stub: AdapterServiceStub,
         link: Link,
-        stop: threading.Event,
+        is_told_to_stop: Callable[[], bool],
     ) -> None:
-        self.config, self.dtype, self.stop, self.saver = config, dtype, stop, _Saving()
+        self.config, self.dtype, self.saver = config, dtype, _Saving()
+        self._is_told_to_stop = is_told_to_stop
         self._stub, self._link, self._sequence = stub, link, 0
         self._name = f"{link.run.partition('/runs/')[0]}/adapters/run-{secrets.token_hex(12)}"
         self._weights: torch.Tensor | None = None
@@ -134,7 +134,7 @@ class RemoteLearner(Steps):
         if time.monotonic() - self._kept_at > _KEEP_SECONDS:
             self._kept_at = time.monotonic()
             self._keep(drop=False)
-        return self.stop.is_set()
+        return self._is_told_to_stop()
 
     def close(self) -> None:
         with suppress(grpc.aio.AioRpcError):

@@ -88,10 +88,8 @@ class Job:
                 self.fail(Refusal(grpc.StatusCode.INVALID_ARGUMENT, f"grammar: {error}"))
                 return
         if chunk.finish_reason:
-            self.done, chunk.cached_tokens = (
-                True,
-                min(self.cached_tokens, max(self._given - self.prefilled, 0)),
-            )
+            self.done = True
+            chunk.cached_tokens = max(min(self.cached_tokens, self._given) - self.prefilled, 0)
         if chunk.finish_reason or len(chunk.token_ids) == self._chunk_tokens:
             self._chunk = GenerateResponse()
             self._deliver(chunk)

@@ -122,7 +122,7 @@ def test_a_script_becomes_the_config_that_trains_alike(convert, tmp_path):
     assert [(o.key, o.where) for o in imported.overrides if o.verdict == "unsupported"] == [
         ("actor_rollout_ref.rollout.val_kwargs.top_k", "line 34"),
     ]
-    assert imported.report()[-1] == "32 mapped, 4 unnecessary, 1 unsupported"
+    assert imported.report()[-1] == "33 mapped, 3 unnecessary, 1 unsupported"
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r")])

@@ -22,7 +22,7 @@ FROM base AS cpu
 # Where torch's CPU build is. PyPI's brings several gigabytes of CUDA.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --quiet --constraint /source/constraints.txt --index-url "$TORCH_INDEX" torch \
- && pip install --quiet --constraint /source/constraints.txt '/source[mcp,vision]'
+ && pip install --quiet --constraint /source/constraints.txt '/source[mcp,s3,vision]'
 USER 10001
 
 FROM base AS gpu
@@ -31,6 +31,6 @@ RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends g++ pyt
  && rm -rf /var/lib/apt/lists/*
 # vLLM has its own bounds on these.
 RUN sed -i '/^llguidance==/d;/^torch==/d;/^transformers==/d;/^triton==/d' /source/constraints.txt \
- && pip install --quiet --constraint /source/constraints.txt '/source[mcp,vision,vllm]'
+ && pip install --quiet --constraint /source/constraints.txt '/source[mcp,s3,vision,vllm]'
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001

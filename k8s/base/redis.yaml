@@ -46,3 +46,11 @@ spec:
   clusterIP: None
   selector: {app: redis}
   ports: [{port: 6379}]
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {name: redis}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: redis}

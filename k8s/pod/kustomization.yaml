@@ -38,7 +38,7 @@ patches:
   - target: {kind: Deployment, name: trainer}
     patch: |
       - {op: replace, path: /spec/template/spec/terminationGracePeriodSeconds, value: 1810}
-  - target: {kind: Deployment, name: coordinator|gateway|engine|agent-loop|reward}
+  - target: {kind: Deployment, name: coordinator|gateway|engine|agent-loop|reward|shared-trainer|tinker}
     patch: |
       apiVersion: apps/v1
       kind: Deployment

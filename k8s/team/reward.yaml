@@ -43,3 +43,11 @@ spec:
   metrics:
     - type: Resource
       resource: {name: cpu, target: {type: Utilization, averageUtilization: 60}}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {name: reward}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: reward}

@@ -18,12 +18,14 @@ spec:
           args:
             - serve
             - trainer
+            - --http=0.0.0.0:8080
             - --team=$(TEAM)
             - --coordinator=coordinator:7470
             - --gateway=gateway:7471
             - --agent-loop=$(TEAM)-agent-loop:7473
             - --reward=$(TEAM)-reward:7474
             - --local-address=$(POD_IP)
+          ports: [{name: http, containerPort: 8080}]
           resources:
             requests: {cpu: "2", memory: 8Gi}
             limits: {memory: 8Gi}

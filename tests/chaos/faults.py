@@ -25,7 +25,7 @@ MODULES = {
 }
 ROLES = ("redis", *MODULES)
 MODULES["shared_trainer"] = "groupmesh_trainer.shared"
-# It takes a while, so that a fault finds leases that are held. A few take longer, to be passed over.
+# It takes a while, so that a fault finds leases that are held. A few are passed over.
 AGENT = """
 import asyncio, random
 from groupmesh.agents import AgentLoop, register

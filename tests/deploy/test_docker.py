@@ -83,7 +83,7 @@ def test_the_cpu_image_builds_and_trains_a_step_without_root(tiny, tmp_path, rec
         "constraints.txt",
         "-w",
         wheels,
-        ".[mcp,vision]",
+        ".[mcp,s3,vision]",
         "hatchling",
         "async-timeout",  # redis needs it on Debian's Python, which is older than ours.
         cwd=ROOT,

@@ -56,8 +56,8 @@ def kubectl(processes, tmp_path):
     return lambda *arguments, **options: run(*command, *arguments, **options)
 
 
-def test_a_real_api_server_takes_every_pod_under_restricted_security(kubectl, record_property):
-    for overlay in ("cpu", "gpu"):
+def test_a_real_api_server_takes_every_pod_under_restricted_security(kubectl, with_components, record_property):
+    for overlay in ("cpu", "gpu", with_components("shared-trainer", "s3", "tls") / "gpu"):
         assert not kubectl("apply", "--validate=strict", "-k", ROOT / "k8s" / overlay).stderr
         # Enforcement applies to pods, and no controller is here to make them.
         for item in (found := manifests(overlay)):
@@ -73,7 +73,14 @@ def test_a_real_api_server_takes_every_pod_under_restricted_security(kubectl, re
     del pod["spec"]["securityContext"]
     with pytest.raises(AssertionError, match="violates PodSecurity"):
         kubectl("create", "--dry-run=server", "-f-", input=json.dumps(pod))
-    record_property("figures", f"{len(found)} objects in each overlay")
+    record_property("figures", f"{len(found)} objects with every component")
+    assert "ReadWriteMany" not in json.dumps(found) and "claimName" not in json.dumps(found)
+    pods = {m["metadata"]["name"]: m["spec"]["template"] for m in found if m["kind"] == "Deployment"}
+    for name, pod in pods.items():
+        (container,) = pod["spec"]["containers"]
+        assert container["image"] in ("groupmesh:cpu", "groupmesh:gpu"), name
+        assert "GROUPMESH_TLS_CA" in {entry["name"] for entry in container["env"]}, name
+        assert container["livenessProbe"].get("httpGet", {"scheme": "HTTPS"})["scheme"] == "HTTPS"
 
 
 def test_an_update_needs_no_spare_gpu():
@@ -86,10 +93,11 @@ def test_an_update_needs_no_spare_gpu():
     assert strategies == {"engine": old_first, "example-trainer": old_first}
 
 
+@pytest.mark.parametrize("components", [(), ("shared-trainer",)])
 def test_the_manifests_own_commands_make_a_mesh_for_the_typescript_example(
-    processes, tiny, tmp_path, record_property
+    processes, tiny, tmp_path, with_components, components, record_property
 ):
-    found = manifests("cpu")
+    found = manifests(with_components(*components) / "cpu")
     pods = {
         m["metadata"]["name"]: m["spec"]["template"]
         for m in found
@@ -107,7 +115,7 @@ def test_the_manifests_own_commands_make_a_mesh_for_the_typescript_example(
         f"{name}:{port['port']}": processes.reserve()
         for name, spec in services.items()
         for port in spec["ports"]
-    }
+    } | {"example-trainer:8080": processes.reserve()}
 
     def start(name):
         labels, (container,) = pods[name]["metadata"]["labels"], pods[name]["spec"]["containers"]
@@ -155,7 +163,7 @@ def test_the_manifests_own_commands_make_a_mesh_for_the_typescript_example(
 
     for folder in ("data", "tmp"):
         (tmp_path / folder).mkdir()
-    for name in ("redis", "coordinator", "gateway", "engine"):
+    for name in (name for name in pods if not name.startswith("example-")):
         start(name)
     admin = os.environ | {
         "GROUPMESH_TOKEN": "admin",

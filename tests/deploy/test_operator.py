@@ -1,10 +1,12 @@
 """An operator's own tools, against `groupmesh up`."""
 
 import json
+import re
 import urllib.parse
 import urllib.request
 
 import pytest
+import yaml
 
 from groupmesh.local.ports import is_listening
 from tests.deploy.conftest import run
@@ -40,7 +42,8 @@ def test_prometheus_has_data_for_every_panel_of_the_dashboard(training, processe
         "authorization": {"credentials": monitor},
         "file_sd_configs": [{"files": [str(training.folder / "prometheus.json")]}],
     }
-    (config := tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    rules = ROOT / "k8s/alerts.yaml"
+    (config := tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job], "rule_files": [str(rules)]}))
     address = processes.reserve()
     flags = f"--web.listen-address={address}", f"--storage.tsdb.path={tmp_path}/data"
     processes.start("prometheus", ["prometheus", f"--config.file={config}", *flags])
@@ -57,4 +60,6 @@ def test_prometheus_has_data_for_every_panel_of_the_dashboard(training, processe
 
     for panel in json.loads((ROOT / "docker/grafana-dashboard.json").read_text())["panels"]:
         wait_for(lambda: set(values(panel["targets"][0]["expr"])) - {"NaN"})  # noqa: B023
-    assert values("up") == ["1"] * 5
+    wait_for(lambda: values("up") == ["1"] * 8)
+    for rule in yaml.safe_load(rules.read_text())["groups"][0]["rules"]:
+        assert values(re.sub(r" (==|>) [0-9.]+$", "", rule["expr"])), rule["alert"]

@@ -56,7 +56,9 @@ def kubectl(processes, tmp_path):
     return lambda *arguments, **options: run(*command, *arguments, **options)
 
 
-def test_a_real_api_server_takes_every_pod_under_restricted_security(kubectl, with_components, record_property):
+def test_a_real_api_server_takes_every_pod_under_restricted_security(
+    kubectl, with_components, record_property
+):
     for overlay in ("cpu", "gpu", with_components("shared-trainer", "s3", "tls") / "gpu"):
         assert not kubectl("apply", "--validate=strict", "-k", ROOT / "k8s" / overlay).stderr
         # Enforcement applies to pods, and no controller is here to make them.
@@ -75,7 +77,9 @@ def test_a_real_api_server_takes_every_pod_under_restricted_security(kubectl, wi
         kubectl("create", "--dry-run=server", "-f-", input=json.dumps(pod))
     record_property("figures", f"{len(found)} objects with every component")
     assert "ReadWriteMany" not in json.dumps(found) and "claimName" not in json.dumps(found)
-    pods = {m["metadata"]["name"]: m["spec"]["template"] for m in found if m["kind"] == "Deployment"}
+    pods = {
+        m["metadata"]["name"]: m["spec"]["template"] for m in found if m["kind"] == "Deployment"
+    }
     for name, pod in pods.items():
         (container,) = pod["spec"]["containers"]
         assert container["image"] in ("groupmesh:cpu", "groupmesh:gpu"), name

@@ -43,7 +43,9 @@ def test_prometheus_has_data_for_every_panel_of_the_dashboard(training, processe
         "file_sd_configs": [{"files": [str(training.folder / "prometheus.json")]}],
     }
     rules = ROOT / "k8s/alerts.yaml"
-    (config := tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job], "rule_files": [str(rules)]}))
+    (config := tmp_path / "prometheus.yml").write_text(
+        json.dumps({"scrape_configs": [job], "rule_files": [str(rules)]})
+    )
     address = processes.reserve()
     flags = f"--web.listen-address={address}", f"--storage.tsdb.path={tmp_path}/data"
     processes.start("prometheus", ["prometheus", f"--config.file={config}", *flags])

@@ -17,7 +17,7 @@ _TITLES = {
     "accuracy": "Held-out accuracy",
     "value_loss": "Value loss",
     "tool_calls_valid_share": "Valid tool calls",
-    "length_mean": "Sampled tokens",
+    "length_mean": "Response length",
     "cut_off_share": "Cut off",
     "entropy": "Entropy",
     "grad_norm": "Gradient norm",

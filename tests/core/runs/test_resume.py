@@ -7,7 +7,7 @@ import pytest
 
 from groupmesh.config import load_config
 from groupmesh.errors import UserError
-from groupmesh.runs.changes import record_changes, steps_since_change
+from groupmesh.runs.changes import last_change, record_changes
 from groupmesh.runs.directory import RunDirectory
 from groupmesh.runs.staging import StagedRun
 from groupmesh.v1.types_pb2 import Group
@@ -90,12 +90,11 @@ def test_what_cannot_change_is_refused_with_the_line_that_would_do_it(project, o
 
 def test_a_change_moves_back_with_a_rollback_and_doctor_looks_only_past_it(project):
     directory = RunDirectory(project.run)
-    write_lines(directory.metrics, [{"step": step} for step in range(1, 11)])
     for step, rate in ((2, 1), (8, 2)):
         resume(project, step, f"trainer.learning_rate={rate}")
-        assert steps_since_change(directory) == []
+        assert last_change(directory) is None
         record_changes(directory, step)
-    assert steps_since_change(directory) == [{"step": 9}, {"step": 10}]
+    assert last_change(directory) == 8
     for step in (6, 9):
         record_changes(directory, step)
         assert [line["step"] for line in project.lines("changes")] == [2, 6]

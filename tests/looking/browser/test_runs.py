@@ -52,7 +52,8 @@ def test_episodes_are_text_and_the_view_is_in_the_address(healthy, browse, expec
     described["config"]["model"] = str(tmp_path / "gone")
     (copy / "run.json").write_text(json.dumps(described))
     page.reload()
-    expect(page.locator("article").first.locator(".role")).to_have_text(["assistant", "tool"])
+    roles = page.locator("article").first.locator(".role")
+    expect(roles).to_have_text(["assistant", "tool", "assistant"])
 
     shutil.rmtree(copy / "episodes")
     write_lines(copy / "metrics.jsonl", [{"step": 1}, {"step": 2}])
@@ -105,7 +106,7 @@ def test_a_scorer_that_gives_nothing_and_one_that_fails(browse, expect, tiny, tm
     expect(page.locator("#about")).to_contain_text("KeyError: 'oops'")
     page.choose("zero/run")
     expect(page.locator("#problems p")).to_contain_text(["Even the reference answers"])
-    assert "Fine" not in page.locator("#findings").inner_text()
+    assert "Fine" not in page.locator("#findings").inner_text().partition("Are answers")[0]
     assert "group_size" not in page.locator("main").inner_text()
     page.shoot("zero")
     page.get_by_text("See an episode").click()

@@ -2,7 +2,8 @@
 
 import { dot, el, number, put } from "./dom.js";
 
-const PALETTE = ["#2f7de1", "#e07b10", "#14a085", "#9b59d0", "#e0467f", "#8f8f1a", "#18a3c4", "#a0643c"];
+const PALETTE = ["#2f7de1", "#e07b10", "#14a085", "#9b59d0", "#e0467f", "#8f8f1a", "#18a3c4", "#a0643c",
+  "#7f8790", "#6cc02e", "#b3261e", "#5650c0"];
 export const colourOf = (place) => PALETTE[place] ?? `hsl(${Math.round(place * 137.5) % 360}, 60%, ${40 + 10 * (place % 3)}%)`;
 
 const GRID = "rgba(128, 138, 150, 0.22)", INK = "#7d8794";

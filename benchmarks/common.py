@@ -5,13 +5,15 @@ import json
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from groupmesh import demo
+from groupmesh.client import Client
 from groupmesh.demo.sums import questions
 
 MODEL = demo.MODEL
@@ -71,3 +73,17 @@ def arithmetic_config(folder: Path, data: Path | None) -> Path:
     path = folder / "config.yaml"
     path.write_text(json.dumps(config))
     return path
+
+
+@contextmanager
+def shared_mesh(folder: Path, *flags: str) -> Iterator[tuple[Client, psutil.Process]]:
+    """Runs `groupmesh up`, and gives a member's client and the process."""
+    command = [*GROUPMESH, "up", f"--folder={folder}", "--port=0", *flags]
+    process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    try:
+        address = json.loads(process.stdout.readline())["address"]
+        with Client(address, (folder / "tokens/default.member").read_text().strip()) as client:
+            yield client, process
+    finally:
+        process.kill()
+        process.communicate()

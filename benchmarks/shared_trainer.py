@@ -1,18 +1,15 @@
 """Four runs whose episodes wait on a tool: on the shared trainer, and one after another."""
 
 import argparse
-import json
-import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from benchmarks.common import GROUPMESH, MODEL, arithmetic_config
+from benchmarks.common import MODEL, arithmetic_config, shared_mesh
 from groupmesh.client import Client
 from groupmesh.v1.runs_pb2 import RUN_STATE_SUCCEEDED
 
@@ -27,19 +24,6 @@ class Waits(AgentLoop):
         await episode.chat()
 """
 SHAPE = ["rollout.prompts_per_step=2", "rollout.group_size=4", "rollout.response_length=12"]
-
-
-@contextmanager
-def mesh(folder: Path, *flags: str) -> Iterator[tuple[Client, psutil.Process]]:
-    command = [*GROUPMESH, "up", f"--folder={folder}", "--port=0", f"model={MODEL}", *flags]
-    process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-    try:
-        address = json.loads(process.stdout.readline())["address"]
-        with Client(address, (folder / "tokens/default.member").read_text().strip()) as client:
-            yield client, process
-    finally:
-        process.kill()
-        process.communicate()
 
 
 def trainers_memory(up: psutil.Process) -> int:
@@ -82,11 +66,11 @@ def main() -> None:
         config = arithmetic_config(folder := Path(scratch), None)
         (folder / "agent.py").write_text(AGENT.format(seconds=arguments.tool_seconds))
         keys = "rollout.agents=agent.py", "rollout.agent=waits", f"trainer.steps={arguments.steps}"
-        with mesh(folder / "shared") as running:
+        with shared_mesh(folder / "shared", f"model={MODEL}") as running:
             train(*running, config, 1, "trainer.steps=1")
             first = sorted(train(*running, config, 1, "trainer.steps=1")[0] for _ in range(3))[1]
             _, together, of_four = train(*running, config, 4, *keys)
-        with mesh(folder / "own", "--no-shared-trainer") as running:
+        with shared_mesh(folder / "own", f"model={MODEL}", "--no-shared-trainer") as running:
             cold = train(*running, config, 1, "trainer.steps=1")[0]
             _, in_turn, of_one = train(*running, config, 4, *keys)
     steps = 4 * arguments.steps * 3600

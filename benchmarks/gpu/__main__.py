@@ -17,7 +17,10 @@ from benchmarks.gpu.report import Report, all_is_well, read_rows, table
 
 # This process imports only the standard library, since the wheels are not installed yet.
 _GROUPS = {
-    "check": ["machine", "train", "methods", "families", "sharing", "contract", "memory", "vllm"],
+    "check": [
+        *("machine", "train", "methods", "families", "sharing", "shared", "contract", "memory"),
+        "vllm",
+    ],
     "bench": ["step-0.5b", "step-vllm", "update-8b", "engine-8b", "step-8b"],
 }
 _PARTS = [part for group in _GROUPS.values() for part in group]

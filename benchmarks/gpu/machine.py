@@ -13,6 +13,7 @@ from torch import distributed
 
 from benchmarks.gpu import ROOT, ceilings
 from benchmarks.gpu.bench import Bench, output_of
+from benchmarks.gpu.wheels import UNUSED
 from groupmesh.local.redis_server import find_server
 from groupmesh.models.loading import pick_device
 from groupmesh.process.hardware import cores, driver_version
@@ -45,7 +46,9 @@ def _check_packages(bench: Bench) -> None:
     """The wheels are installed without resolving, so they may be older than pyproject.toml."""
     needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     names = [re.split(r"[^\w.-]", requirement)[0] for requirement in needed]
-    if missing := [name for name in names if not any(distributions(name=name))]:
+    if missing := [
+        name for name in names if name not in UNUSED and not any(distributions(name=name))
+    ]:
         raise LookupError(f"{', '.join(missing)}: not installed. Run `make gpu-wheels` again")
     packages = ", ".join(f"{name} {version(name)}" for name in _PACKAGES)
     bench.report.check("Packages", True, f"Python {platform.python_version()}, {packages}")

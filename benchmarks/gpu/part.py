@@ -14,6 +14,7 @@ _FUNCTIONS = {
     "methods": "methods:check_methods",
     "families": "families:check_families",
     "sharing": "sharing:check_sharing",
+    "shared": "shared_trainer:check_shared_trainer",
     "contract": "machine:check_contract",
     "memory": "steps:check_memory",
     "vllm": "training:check_vllm",

@@ -82,4 +82,6 @@ SHAPES = {
     "8b-small": replace(_QWEN_3, **_SMALL, heads=4, key_heads=1),
     # It learns on either device, so the rehearsal shows what to expect of the GPU.
     "learner": Shape("qwen3", 2, 128, 256, 2, 1, 64, 512, tied=False),
+    # Tensor parallelism gives each rank a key head.
+    "split-learner": Shape("qwen3", 2, 128, 256, 2, 2, 64, 512, tied=False),
 }

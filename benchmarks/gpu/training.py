@@ -13,6 +13,7 @@ import psutil
 from benchmarks.common import GROUPMESH
 from benchmarks.gpu.bench import MOST_GAP, NO_VLLM, Batch, Bench
 from benchmarks.gpu.logs import check_fast_paths
+from groupmesh.models.parallelism import can_split
 from groupmesh.process import hardware
 from groupmesh.runs.records import read_record
 
@@ -43,6 +44,7 @@ class _Case:
     shard: bool
     share_gpu: bool
     engine: str = "builtin"
+    tensor_parallel: int = 1
 
 
 _CASES = (
@@ -51,6 +53,7 @@ _CASES = (
     _Case("All weights", lora=False, shard=False, share_gpu=True),
     _Case("All weights, sharded", lora=False, shard=True, share_gpu=False),
 )
+_SPLIT = _Case("Tensor parallel", lora=False, shard=True, share_gpu=False, tensor_parallel=2)
 _VLLM_CASES = (
     _Case("LoRA", lora=True, shard=False, share_gpu=True, engine="vllm"),
     _Case("All weights, sharded", lora=False, shard=True, share_gpu=True, engine="vllm"),
@@ -63,6 +66,10 @@ def check_training(bench: Bench) -> None:
     with ThreadPoolExecutor(max(hardware.cores() // 4, 1)) as threads:
         for case in _CASES:
             threads.submit(_check_case, bench, model, case)
+        if can_split() and (bench.rehearsal or len(hardware.gpu_ids()) > 1):
+            threads.submit(_check_case, bench, bench.model("split-learner"), _SPLIT)
+        else:
+            bench.report.skip(_SPLIT.name, "it needs two GPUs and a later transformers")
 
 
 def check_vllm(bench: Bench) -> None:
@@ -75,9 +82,10 @@ def check_vllm(bench: Bench) -> None:
 
 def _check_case(bench: Bench, model: Path, case: _Case) -> None:
     with bench.report.attempt(case.name):
-        ranks = 2 if case.shard and len(hardware.gpu_ids()) > 1 else 1
+        ranks = 2 if case.shard and len(hardware.gpu_ids()) > 1 else case.tensor_parallel
         trainer = {"steps": _STEPS, "checkpoint_every": _CHECKPOINT_EVERY, "processes": ranks}
         trainer |= {"shard": case.shard, "lora": {} if case.lora else None}
+        trainer["tensor_parallel"] = case.tensor_parallel
         trainer["learning_rate"] = 5e-3 if case.lora else 2e-3
         engine = bench.engine(case.engine) | {"share_gpu": case.share_gpu, "probe": True}
         engine |= {"cache_mb": 256} if case.engine == "builtin" else {}

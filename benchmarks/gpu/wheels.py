@@ -12,6 +12,8 @@ from benchmarks.gpu import ROOT
 
 LIMIT_MIB = 64
 _HOST = Path(__file__).with_name("host.txt")
+#: Only `groupmesh ui` needs these, and they would take a sixth of the limit.
+UNUSED = ("plotly", "narwhals")
 _PYTHON, _NEWEST_GLIBC = "3.12", 35
 # Beside the package's own dependencies: the peer, and what the `contract` part runs under.
 _TOOLS = ("trl==1.20.0", "pytest-asyncio", "pytest-timeout")
@@ -30,7 +32,7 @@ def to_take_along(resolved: str) -> list[str]:
     return [
         pin
         for name, pin in _requirements(resolved).items()
-        if name not in there and not name.startswith(_WITH_TORCH)
+        if name not in (*there, *UNUSED) and not name.startswith(_WITH_TORCH)
     ]
 
 

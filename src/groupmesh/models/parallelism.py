@@ -11,11 +11,15 @@ from groupmesh.models.architecture import attention_heads, is_tuned, recurrent_l
 _OLDEST_TRANSFORMERS = "5.27"
 
 
+def can_split() -> bool:
+    return Version(version("transformers")) >= Version(_OLDEST_TRANSFORMERS)
+
+
 def check_parallelism(config: Any, tensor: int, experts: int, multimodal: bool) -> None:
     if tensor == experts == 1:
         return
     key = f"trainer.{'tensor' if tensor > 1 else 'expert'}_parallel"
-    if Version(version("transformers")) < Version(_OLDEST_TRANSFORMERS):
+    if not can_split():
         raise UserError(f"{key}: needs transformers {_OLDEST_TRANSFORMERS} or later")
     if multimodal or not is_tuned(config) or (tensor > 1 and recurrent_layers(config)):
         raise UserError(f"{key}: a {config.model_type} model takes only trainer.shard")

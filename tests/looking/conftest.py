@@ -21,7 +21,8 @@ class Rude(AgentLoop):
 def healthy(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("healthy")
     rollout = {"agents": "agent.py", "agent": "rude", "turn_length": 8, "response_length": 150}
-    project = Project(folder, tiny(), rollout=rollout, tools="calculator", trainer__steps=6)
+    keys = {"tools": "calculator", "trainer__steps": 6, "data__eval": None}
+    project = Project(folder, tiny(), rollout=rollout, **keys)
     (folder / "agent.py").write_text(AGENT)
     project.warnings = project.train().stderr
     return project

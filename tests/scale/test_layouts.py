@@ -20,7 +20,7 @@ FAMILIES = {
     **dict.fromkeys(("gpt2", "mamba", "qwen3_5", "gemma3"), (["hybrid"], TWO)),
 }
 MARKED = [
-    pytest.param(n, marks=pytest.mark.runs if n == "qwen3_moe" else pytest.mark.long)
+    pytest.param(n, marks=pytest.mark.runs if n in ("qwen3_moe", "qwen3_5") else pytest.mark.long)
     for n in FAMILIES
 ]
 

@@ -66,7 +66,9 @@ def samples_of(groups, config=None):
 
 def gradient_of(learner):
     tensors = [p for model, _ in learner.models for p in model.parameters.values()]
-    return torch.cat([whole(p.grad).flatten() for p in tensors])
+    # FSDP leaves none for what is not used, such as Gemma 3's vision encoder.
+    gradients = (torch.zeros(p.shape) if p.grad is None else whole(p.grad) for p in tensors)
+    return torch.cat([gradient.flatten() for gradient in gradients])
 
 
 def lead(learner, work):

@@ -51,34 +51,28 @@ def delta_rule(inputs: DeltaInputs, state: Tensor | None) -> tuple[Tensor, Tenso
 
 
 class LinearAttention(torch.nn.Module):
-    def __init__(self, source: Any) -> None:
-        super().__init__()
-        for name, part in (*source.named_parameters(recurse=False), *source.named_children()):
-            setattr(self, name, part)
-        self._layer, self._heads = source.layer_idx, source.num_v_heads
-        self._key_heads = source.num_k_heads
-        self._widths = [source.key_dim, source.key_dim, source.value_dim]
+    """transformers' module becomes this in place, since FSDP refers to it to gather its weights."""
 
     def forward(self, hidden_states: Tensor, *, pack: Any, **unused: Any) -> Tensor:
         own: Any = self
-        x, recurrence, heads = hidden_states[0], pack.recurrence, self._heads
+        x, recurrence, heads = hidden_states[0], pack.recurrence, own.num_v_heads
         mixed, gate = own.in_proj_qkv(x), own.in_proj_z(x)
         beta, rate = own.in_proj_b(x).sigmoid(), own.in_proj_a(x).float()
         with torch.autocast(x.device.type, enabled=False):
             taps = own.conv1d.weight[:, 0].T.to(
                 torch.float32, memory_format=torch.contiguous_format
             )
-            mixed = silu(recurrence.convolve(self._layer, mixed.float(), taps)).to(mixed.dtype)
-            *both, value = mixed.split(self._widths, 1)
+            mixed = silu(recurrence.convolve(own.layer_idx, mixed.float(), taps)).to(mixed.dtype)
+            *both, value = mixed.split([own.key_dim, own.key_dim, own.value_dim], 1)
             query, key = (
-                states.unflatten(1, (self._key_heads, -1)).repeat_interleave(
-                    heads // self._key_heads, 1
+                states.unflatten(1, (own.num_k_heads, -1)).repeat_interleave(
+                    heads // own.num_k_heads, 1
                 )
                 for states in both
             )
             log_decay = -own.A_log.float().exp() * softplus(rate + own.dt_bias)
             inputs = DeltaInputs(query, key, value.unflatten(1, (heads, -1)), log_decay, beta)
-            output = recurrence.scan(self._layer, inputs).flatten(0, 1)
+            output = recurrence.scan(own.layer_idx, inputs).flatten(0, 1)
         gated: Tensor = own.norm(output, gate.reshape(output.shape))
         result: Tensor = own.out_proj(gated.view(1, len(x), -1))
         return result
@@ -87,4 +81,4 @@ class LinearAttention(torch.nn.Module):
 def replace_linear_attention(decoder: Any) -> None:
     for layer in decoder.layers:
         if hasattr(layer, "linear_attn"):
-            layer.linear_attn = LinearAttention(layer.linear_attn)
+            layer.linear_attn.__class__ = LinearAttention

@@ -36,7 +36,9 @@ class Evaluations:
         return bool(patience and has_stalled(self._results, self._evaluator.curve, patience))
 
     def is_due(self, step: int) -> bool:
-        settings, curve = self._config.eval, self._evaluator.curve
+        if not (settings := self._config.eval).is_scheduled:  # It may have no held-out rows.
+            return False
+        curve = self._evaluator.curve
         needs_start = settings.every and self.step is None and is_new_curve(self._results, curve)
         is_due = settings.is_due(step, self._config.trainer.steps) or needs_start
         return bool(is_due and not is_evaluated(self._results, step, curve))

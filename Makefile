@@ -51,7 +51,7 @@ BENCHMARKS := advantages dataset_loading rewards agents capture long_run tracing
   routing gateway coordinator constrained families shared_trainer tails
 
 # A missed target does not keep the rest from running.
-bench: .venv/.bench .venv-vllm/.installed
+bench: .venv/.bench .venv-vllm/.installed .venv-llama/.installed
 	missed=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || missed=1; done; \
 	  $(BIN)/python -m benchmarks.speed $(DATA) && exit $$missed
 
@@ -149,6 +149,10 @@ check-tinker: .venv/.dev .venv-tinker/.installed
 .venv-minio/.installed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-minio --channel conda-forge \
 	  minio-server minio-client
+	touch $@
+
+.venv-llama/.installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-llama --channel conda-forge 'llama.cpp=*=cpu*'
 	touch $@
 
 check-doctor: .venv/.dev

@@ -1,15 +1,25 @@
-"""Runs each part, and prints every figure beside its target. It exits 1 if one is missed."""
+"""Runs each part, and prints each median beside its target. It exits 1 if one is missed."""
 
 import argparse
 import json
 import pkgutil
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.common import add_data_argument
 from groupmesh.local.mesh import scratch_folder
 
-_PARTS = ("arithmetic", "gsm8k", "staleness", "sharing", "engines")
+_PARTS = (
+    "arithmetic",
+    "float32",
+    "gsm8k",
+    "update",
+    "sharing",
+    "staleness",
+    "node_loss",
+    "engines",
+)
 # Within 4% of its fastest setting.
 _TRL = {"per_device_train_batch_size": 8, "cache_implementation": "static"}
 
@@ -19,7 +29,8 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=list(_PARTS), help=", ".join(_PARTS))
     add_data_argument(parser)
     parser.add_argument("--gsm8k", type=Path, help="a folder with train.jsonl (default: the hub's)")
-    parser.add_argument("--vllm", type=Path, default=Path(".venv-vllm/bin/vllm"))
+    parser.add_argument("--llama", type=Path, default=Path(".venv-llama/bin/llama-batched-bench"))
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
         "--trl", type=json.loads, default=_TRL, help="GRPOConfig's options, as JSON"
     )
@@ -29,15 +40,17 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(_PARTS):
         parser.error(f"there is no part {unknown.pop()!r}")
-    results = []
-    for part in arguments.parts:
+    repeats = defaultdict(list)
+    for part in arguments.parts * arguments.repeats:
         with scratch_folder() as folder:
             measure = pkgutil.resolve_name(f"benchmarks.speed.{part}:measure")
             for result in measure(folder, arguments):
                 print(result, file=sys.stderr, flush=True)
-                results.append(result)
+                repeats[result.work].append(result)
+    results = [sorted(each, key=lambda r: r.value)[len(each) // 2] for each in repeats.values()]
     print(*results, sep="\n")
     sys.exit(not all(result.met for result in results))
 
 
-main()
+if __name__ == "__main__":
+    main()

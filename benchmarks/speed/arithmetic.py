@@ -13,6 +13,7 @@ from groupmesh.config import load_config
 from groupmesh.formats.policies import seal_policy
 from groupmesh.local.mesh import Mesh
 from groupmesh.local.preflight import pin_model
+from groupmesh.process.hardware import cpu_has_bfloat16
 from groupmesh.runs.copying import copy_rows
 from groupmesh.runs.evaluation import Evaluator
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA, PolicyVersion
@@ -26,15 +27,9 @@ def measure(folder: Path, arguments: Namespace) -> Iterator[Result]:
     config, steps = arithmetic_config(folder, arguments.data), f"trainer.steps={arguments.steps}"
     ours = runs.ours(config, "ours", steps)
     peer = runs.trl(config, "trl", arguments.trl, steps)
-    first, theirs = ours.steps[:TIMED_STEPS], peer.steps[:TIMED_STEPS]
-    figures = "; ".join(
-        f"{name} {mean(part, 'seconds'):.2f} s, {mean(part, 'sampled_tokens'):.0f} tokens sampled, "
-        f"{mean(part, 'trained_tokens'):.0f} trained, {run.peak_gb:.2f} GB"
-        for name, part, run in (("groupmesh", first, ours), ("TRL", theirs, peer))
-    )
-    step = mean(first, "seconds")
-    yield Result("An arithmetic step", figures, mean(theirs, "seconds") / step, 6)
+    yield compare_steps(ours, peer, "bfloat16" if cpu_has_bfloat16() else "float32")
 
+    step = mean(first := ours.steps[:TIMED_STEPS], "seconds")
     parts = {
         name: mean(first, f"{name}_seconds")
         for name in ("sampling", "update", "scoring", "publish")
@@ -46,8 +41,8 @@ def measure(folder: Path, arguments: Namespace) -> Iterator[Result]:
     yield Result("Neither sampling nor update", figures, share, 5, "%", at_most=True)
 
     began = ours.ends[0] - first[0]["seconds"]
-    figures = f"It began at {began:.1f} s. TRL's ended at {peer.ends[0]:.1f} s"
-    yield Result("To the first step's end", figures, ours.ends[0], 20, " s", at_most=True)
+    figures = f"It ended at {ours.ends[0]:.1f} s, and TRL's at {peer.ends[0]:.1f} s"
+    yield Result("To the first step", figures, began, 8, " s", at_most=True)
 
     curves = _curves(config, ours, peer)
     plot_accuracy(curves, GOAL, arguments.plot)
@@ -58,8 +53,19 @@ def measure(folder: Path, arguments: Namespace) -> Iterator[Result]:
     )
     # If TRL never got there, it would have taken at least as long as it ran.
     yield Result(
-        f"To {GOAL:.0%}", figures, min(reached["TRL"], peer.ends[-1]) / reached["groupmesh"], 4
+        f"To {GOAL:.0%}", figures, min(reached["TRL"], peer.ends[-1]) / reached["groupmesh"], 6
     )
+
+
+def compare_steps(ours: runs.Run, peer: runs.Run, dtype: str) -> Result:
+    first, theirs = ours.steps[:TIMED_STEPS], peer.steps[:TIMED_STEPS]
+    figures = "; ".join(
+        f"{name} {mean(part, 'seconds'):.2f} s, {mean(part, 'sampled_tokens'):.0f} tokens sampled, "
+        f"{mean(part, 'trained_tokens'):.0f} trained, {run.peak_gb:.2f} GB"
+        for name, part, run in (("groupmesh", first, ours), ("TRL", theirs, peer))
+    )
+    ratio = mean(theirs, "seconds") / mean(first, "seconds")
+    return Result(f"An arithmetic step in {dtype}", figures, ratio, 8 if dtype == "float32" else 12)
 
 
 def _reached(curve: Curve) -> float:

@@ -1,4 +1,4 @@
-"""The built-in engine beside vLLM: 4 prompts, 8 samples of each, 128 tokens in every sample."""
+"""The built-in engine beside llama.cpp: 4 prompts, 8 samples of each, and 128 tokens in each."""
 
 import itertools
 import time
@@ -8,12 +8,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.common import arithmetic_config
+from benchmarks.common import MODEL, arithmetic_config
+from benchmarks.speed import llama_peer
 from benchmarks.speed.results import Result
 from groupmesh import rpc
 from groupmesh.config import Config, load_config
 from groupmesh.local.mesh import Mesh, scratch_folder
 from groupmesh.local.preflight import pin_model
+from groupmesh.models.files import locate_model
 from groupmesh.v1.generation_pb2 import GenerateRequest
 from groupmesh.v1.generation_pb2_grpc import GenerationServiceStub
 from groupmesh.v1.types_pb2 import PolicyVersion
@@ -73,10 +75,10 @@ def measure(folder: Path, arguments: Namespace) -> Iterator[Result]:
     adapter = learner.publish(folder / "adapter", PolicyVersion())
     del learner
     ours, loading = _rates(config("engine.kind=builtin"), adapter)
-    theirs, _ = _rates(
-        config("engine.kind=vllm", f"engine.command={arguments.vllm.absolute()}"), adapter
+    llama_peer.write_gguf(locate_model(MODEL), weights := folder / "model.gguf")
+    peer = llama_peer.tokens_a_second(arguments.llama, weights, SAMPLES, PROMPT, TOKENS)
+    figures = (
+        f"{ours[0]:.0f} tokens a second, and llama.cpp {peer:.0f}. With an adapter "
+        f"{ours[1]:.0f}, after {loading:.2f} s to take it up"
     )
-    for work, own, peer, target in zip(("without", "with"), ours, theirs, (1, 3), strict=True):
-        figures = f"{own:.0f} tokens a second, and vLLM {peer:.0f}"
-        figures += f". Ours takes up a new adapter in {loading:.2f} s" if work == "with" else ""
-        yield Result(f"The engine {work} an adapter", figures, own / peer, target)
+    yield Result("The built-in engine", figures, ours[0] / peer, 1)

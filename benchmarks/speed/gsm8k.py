@@ -26,7 +26,7 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
 def measure(folder: Path, arguments: Namespace) -> Iterator[Result]:
     config = _config(folder, arguments)
     ours, peer = runs.ours(config, "ours"), runs.trl(config, "trl", arguments.trl)
-    yield _throughput("GSM8K", ours.steps, peer.steps, 5)
+    yield _throughput("GSM8K", ours.steps, peer.steps, 8)
     figures = f"groupmesh {ours.peak_gb:.2f} GB, TRL {peer.peak_gb:.2f} GB"
     yield Result("GSM8K's peak memory", figures, ours.peak_gb / peer.peak_gb, 0.5, at_most=True)
 

@@ -142,10 +142,13 @@ class Victim(Processes):
 
     def rival(self, role):
         """A second rank 0 attaches. Each fences the other in turn, and only ours starts again."""
-        rank = self.pick(role)
-        command = [*rank.cmdline(), f"--heartbeats={self.project.folder}"]
+        rank, services = self.pick(role), self.pick("host").cmdline()[4:8]
+        run = "--run=teams/local/runs/main", f"--directory={self.project.run}"
+        command = [*rank.cmdline(), *services, *run, f"--heartbeats={self.project.folder}"]
+        place = dict.fromkeys(("RANK", "LOCAL_RANK", "MASTER_PORT"), "0")
+        place |= {"WORLD_SIZE": "1", "TORCHELASTIC_RUN_ID": "rival", "MASTER_ADDR": "rival"}
         with (self.project.folder / "rival.log").open("ab") as log:
-            self._rivals.append(subprocess.Popen(command, env=rank.environ(), stderr=log))
+            self._rivals.append(subprocess.Popen(command, env=rank.environ() | place, stderr=log))
         assert self._rivals[-1].wait(120) == 75
 
     def kill_while_saving(self, role):

@@ -40,7 +40,7 @@ async def one_two_one(mesh, directory, config, folder, note):
         return len(list(read_record(directory.metrics)))
 
     following = asyncio.create_task(
-        follow_run(mesh.address["coordinator"], directory, TrainingProgress(directory, config, 0))
+        follow_run(mesh, directory, TrainingProgress(directory, config, 0))
     )
     mesh.start_trainer(config, 0)
     (folder / "allow-0").touch()

@@ -9,8 +9,10 @@ import signal
 from collections.abc import Awaitable
 from contextlib import nullcontext
 from dataclasses import fields
+from pathlib import Path
 
 from groupmesh import rpc
+from groupmesh.local.mesh import RELEASED
 from groupmesh.process import heartbeat, run_logs
 from groupmesh.process.entry import run_process
 from groupmesh.rpc.credentials import own_token
@@ -22,13 +24,14 @@ from groupmesh.v1.adapters_pb2_grpc import AdapterServiceStub
 from groupmesh.v1.training_pb2 import ClaimRunRequest
 from groupmesh.v1.training_pb2_grpc import TrainingServiceStub
 from groupmesh.v1.work_pb2_grpc import WorkServiceStub
-from groupmesh_trainer.elastic.node import Node
+from groupmesh_trainer.elastic.node import Node, start_torchrun
 from groupmesh_trainer.elastic.place import STARTS, STEP, Place, Site
 
 
 class Host:
-    def __init__(self, site: Site, team: str) -> None:
-        self._site, self._team = site, f"teams/{team}"
+    def __init__(self, site: Site, team: str, standby: int) -> None:
+        """`standby` is the number of ranks that its first run will have here, if that is known."""
+        self._site, self._team, self._standby = site, f"teams/{team}", standby
         self._stub = TrainingServiceStub(rpc.connect(site.coordinator))
 
     async def serve(self, shared_trainer: str | None) -> None:
@@ -46,9 +49,15 @@ class Host:
                 tasks.create_task(_holding(place, loop.take_part()))
 
     async def _one_at_a_time(self, base: GetBaseModelResponse | None) -> None:
+        early = None
+        if self._standby:
+            early = await start_torchrun(self._site, self._standby, {})
+            while not Path(self._site.scratch or "", RELEASED).exists():
+                await asyncio.sleep(0.05)
         while True:
             place = await self._claim(base, shared=False)
-            await _holding(place, Node(place).take_part())
+            await _holding(place, Node(place, early).take_part())
+            early = None
 
     async def _claim(self, base: GetBaseModelResponse | None, shared: bool) -> Place:
         request = ClaimRunRequest(
@@ -84,11 +93,13 @@ async def main() -> None:
     )
     parser.add_argument("--scratch", help="a folder for temporary files")
     parser.add_argument("--http", help="host:port to serve /healthz and /metrics on")
+    parser.add_argument("--standby", type=int, default=0, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     refuse_if_open(arguments.http)
     site = Site(*(getattr(arguments, field.name) for field in fields(Site)))
     heartbeat.beat_from_a_thread()
-    hosting = asyncio.create_task(Host(site, arguments.team).serve(arguments.shared_trainer))
+    host = Host(site, arguments.team, arguments.standby)
+    hosting = asyncio.create_task(host.serve(arguments.shared_trainer))
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, hosting.cancel)
     sending = asyncio.create_task(

@@ -1,6 +1,8 @@
 """An engine."""
 
 import argparse
+import asyncio
+import importlib
 from pathlib import Path
 
 from groupmesh.config import Config
@@ -53,7 +55,12 @@ async def main() -> None:
     parser.add_argument("--storage", help="the coordinator's, to keep teams' weights apart")
     parser.add_argument("--of-one-run", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--coordinator", help="host:port, to check a monitor's token")
+    parser.add_argument("--standby", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.standby:  # `train` writes the config once its checks have passed.
+        importlib.import_module("groupmesh_services.engine.builtin.engine")
+        while not arguments.config.exists():
+            await asyncio.sleep(0.05)
     if arguments.config:
         config = Config.model_validate_json(arguments.config.read_bytes())
     else:

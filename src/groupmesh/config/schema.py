@@ -124,8 +124,8 @@ class TrainerSettings(Section):
     shuffle: bool = False
     """Deal groups into mini-batches in a new seeded order for each epoch."""
     micro_batch_tokens: Count | None = None
-    """Tokens in each forward pass. Unset: the longest prompt plus 768 on a CPU or 8,192 on a GPU,
-    and half of those in float32."""
+    """Tokens in each forward pass. Unset: the longest prompt plus 1,024 on a CPU. On a GPU it is
+    plus 8,192, or half of that in float32."""
     micro_batch_size: Count | None = None
     """Episodes in each forward pass, in place of a token budget."""
     gradient_checkpointing: bool = False

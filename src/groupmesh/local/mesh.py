@@ -27,6 +27,8 @@ from groupmesh.process.tether import python_module
 from groupmesh.rpc import credentials
 
 log = logging.getLogger(__name__)
+# Trainer hosts on standby wait for this file.
+RELEASED = "released"
 _QUIET_SECONDS = 2
 _AWAITED = {
     "reward": "the reward to load",
@@ -159,12 +161,16 @@ class Mesh:
         arguments += [f"--capacity={math.ceil(window / rollout.workers)}"]
         if not rollout.agents and all(entry.name in BUILT_IN_TOOLS for entry in config.tools):
             arguments += ["--no-torch"]
-        names = _names("agent_loop", rollout.workers)
-        for name in names:
-            self.address[name] = self._ports.reserve()
+        for name in (names := self._place_agents(config)):
             report = [f"--report={self._scratch / 'agents.json'}"] if name == names[0] else []
             self.supervisor.start(name, self._service("agent_loop", name, *arguments, *report))
-        self.address["agent_loop"] = ",".join(self.address[name] for name in names)
+
+    def _place_agents(self, config: Config) -> list[str]:
+        names = _names("agent_loop", config.rollout.workers)
+        if "agent_loop" not in self.address:
+            self.address |= {name: self._ports.reserve() for name in names}
+            self.address["agent_loop"] = ",".join(self.address[name] for name in names)
+        return names
 
     def agents(self) -> dict[str, int]:
         """Returns the agents' names, and the tokens that each adds to a prompt."""
@@ -180,12 +186,9 @@ class Mesh:
             configs[name] = teacher_config(config, model, count + len(teachers))
         names = self.engines = list(configs)
         for index, (name, own) in enumerate(configs.items()):
-            path = self._config_file(name, own, {"engine": unset_limits(own.engine)})
-            self.address[name] = self._ports.reserve()
-            command = self._service(
-                "engine", name, f"--config={path}", f"--index={index}", *arguments
-            )
-            self.supervisor.start(name, command, self._torch_environment(config, count))
+            self._config_file(name, own, {"engine": unset_limits(own.engine)})
+            if name not in self.address:
+                self._start_engine(config, name, index, *arguments)
         if names:
             timeout = f"--check-timeout={max(config.recovery.deadline / 6, 2)}"
             engines = [f"--model={config.model}"] if teachers else []
@@ -193,20 +196,40 @@ class Mesh:
             command = self._service("gateway", "gateway", timeout, *self._queues, *engines)
             self.supervisor.start("gateway", command)
 
+    def _start_engine(self, config: Config, name: str, index: int, *arguments: str) -> None:
+        self.address[name] = self._ports.reserve()
+        own = f"--config={self._scratch / name}.json", f"--index={index}", *arguments
+        environment = self._torch_environment(config, hardware.engine_count(config.engine))
+        self.supervisor.start(name, self._service("engine", name, *own), environment)
+
+    def start_standby(self, config: Config) -> None:
+        """Starts what imports torch, to do so while the run is checked. Trainers then wait for
+        `release_trainers`, and engines for `start_engines`. They touch no weights and no GPU."""
+        self._place_agents(config)
+        for node in range(config.trainer.max_nodes):
+            self.start_trainer(config, node, f"--standby={config.trainer.processes}")
+        if config.needs_engine and hardware.engine_kind(config.engine) == "builtin":
+            for index, name in enumerate(_names("engine", hardware.engine_count(config.engine))):
+                self._start_engine(config, name, index, "--standby")
+
+    def release_trainers(self) -> None:
+        (self._scratch / RELEASED).touch()
+
     def start_coordinator(self, redis_data: Path, *arguments: str) -> None:
         command, url = configure_redis(self.address["redis"], redis_data, self._scratch)
         self.supervisor.start("redis", command)
         command = self._service("coordinator", "coordinator", *arguments)
         self.supervisor.start("coordinator", command, {"GROUPMESH_REDIS_URL": url})
 
-    def start_trainer(self, config: Config, node: int) -> None:
+    def start_trainer(self, config: Config, node: int, *arguments: str) -> None:
         nodes, processes = config.trainer.max_nodes, config.trainer.processes
         environment = self._torch_environment(config, nodes * processes)
         if gpus := hardware.gpu_ids()[::-1]:
             own = gpus[node * processes :][:processes] or gpus
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(own)
         self._trainers.append(name := _names("trainer", nodes)[node])
-        self.supervisor.start(name, self._host("agent_loop", "reward"), environment | _ON_LOOPBACK)
+        command = self._host("agent_loop", "reward", *arguments)
+        self.supervisor.start(name, command, environment | _ON_LOOPBACK)
 
     def start_shared_trainer(self, arguments: Sequence[str], gpus: list[str]) -> None:
         """Starts it with Tinker's API. Hosts that are started later use it."""
@@ -290,6 +313,6 @@ class Mesh:
         ]
 
     def _config_file(self, role: str, config: RewardSettings, without: Any = None) -> str:
-        path = self._scratch / f"{role}.json"
-        path.write_text(config.model_dump_json(exclude=without), encoding="utf-8")
-        return str(path)
+        draft = self._scratch / f"{role}.draft"  # An engine on standby reads it once it is there.
+        draft.write_text(config.model_dump_json(exclude=without), encoding="utf-8")
+        return str(draft.replace(draft.with_suffix(".json")))

@@ -58,6 +58,7 @@ def train(config: Config) -> RunDirectory:
             with Mesh(scratch, directory.logs, queues=True) as mesh:
                 if is_scored := config.uses_reward or config.eval.is_scheduled:
                     mesh.start_reward(config)
+                mesh.start_standby(config)
                 mesh.check_plugins(config)
                 if is_scored:
                     mesh.wait_for("reward")
@@ -120,25 +121,20 @@ def _run(mesh: Mesh, directory: RunDirectory, config: Config, saved_step: int) -
     action = f"Resuming from step {saved_step}" if saved_step else "Training"
     log.info("%s: %s, in %s", action, config.model, directory.root)
     mesh.start_coordinator(directory.redis)
+    if config.needs_engine:
+        mesh.start_engines(config, teachers=teachers_of(config))
     # vLLM takes whatever fills its GPU while it starts for its own use, and shrinks its cache.
     # And the trainer can put an engine to sleep, to load its own weights, only once that is up.
-    if engines_first := vllm_meets_ranks(config) or shares_gpu(config):
-        mesh.start_engines(config, teachers=teachers_of(config))
+    if vllm_meets_ranks(config) or shares_gpu(config):
         mesh.wait_for(*mesh.engines)
-    for node in range(config.trainer.max_nodes):
-        mesh.start_trainer(config, node)
-    mesh.wait_for("coordinator")  # The trainer needs it, and takes longer to start than engines.
-    if config.needs_engine and not engines_first:
-        mesh.start_engines(config, teachers=teachers_of(config))
+    mesh.wait_for("coordinator")
     mesh.supervisor.recovery = config.recovery
     try:
         with (
             mesh.noted_in(directory.mesh),
             TrainingProgress(directory, config, saved_step) as progress,
         ):
-            run = mesh.supervisor.watch(
-                follow_run(mesh.address["coordinator"], directory, progress)
-            )
+            run = mesh.supervisor.watch(follow_run(mesh, directory, progress))
     except KeyboardInterrupt:
         log.info("Saving. Run the same command to resume. Ctrl-C again stops at once")
         mesh.stop_trainers()
@@ -154,10 +150,8 @@ def _run(mesh: Mesh, directory: RunDirectory, config: Config, saved_step: int) -
         )
 
 
-async def follow_run(
-    coordinator: str, directory: RunDirectory, progress: TrainingProgress
-) -> pb.Run:
-    async with rpc.connect(coordinator) as channel:
+async def follow_run(mesh: Mesh, directory: RunDirectory, progress: TrainingProgress) -> pb.Run:
+    async with rpc.connect(mesh.address["coordinator"]) as channel:
         stub = RunServiceStub(channel)
         request = pb.CreateRunRequest(
             parent="teams/local",
@@ -169,6 +163,7 @@ async def follow_run(
 
         async def watch() -> None:
             await stub.CreateRun(request)  # It is idempotent, and Redis may have lost the run.
+            mesh.release_trainers()
             async for response in stub.WatchRun(pb.WatchRunRequest(name=run.name)):
                 run.CopyFrom(response.run)
                 progress.show(run)

@@ -18,15 +18,16 @@ KEPT_LOGITS = 2**26
 MOST_KEPT_KEYS = 1152
 _CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
 _SIZED_FROM_THE_CARD = {"max_requests", "cache_mb", "prefix_cache_mb"}
-# In half precision.
-_TOKENS_BEYOND_PROMPT = {"cpu": 768, "cuda": 8192}
+# Every micro-batch computes its prompts again. A GPU's budget is for half precision.
+_CPU_TOKENS_BEYOND_PROMPT, _GPU_TOKENS_BEYOND_PROMPT = 1024, 8192
 # Of the room beside the weights. The KV cache needs twice its share for a moment, as it grows.
 _CACHE_SHARES = {"cache_mb": 0.4, "prefix_cache_mb": 0.1}
 _LEAST_CACHE_MB = 64
 
 
 def default_micro_batch_tokens(longest_prompt: int, device: str, item_bytes: int) -> int:
-    return longest_prompt + _TOKENS_BEYOND_PROMPT[device] * 2 // item_bytes
+    on_gpu = _GPU_TOKENS_BEYOND_PROMPT * 2 // item_bytes
+    return longest_prompt + (_CPU_TOKENS_BEYOND_PROMPT if device == "cpu" else on_gpu)
 
 
 def logit_rows(vocabulary: int, device: str) -> int:

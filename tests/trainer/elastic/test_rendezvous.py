@@ -12,7 +12,8 @@ import torch
 from torch.distributed.elastic.rendezvous import RendezvousParameters, api, dynamic_rendezvous
 
 from groupmesh_trainer.distributed.ranks import Ranks
-from groupmesh_trainer.elastic import node, torchrun
+from groupmesh_trainer.elastic import node, rendezvous
+from groupmesh_trainer.elastic.standby import Spares
 from groupmesh_trainer.elastic.store import CoordinatorStore
 
 
@@ -37,12 +38,12 @@ def mesh(monkeypatch):
     def handler(least, most):
         """As in a container of its own: each has the same address and process id."""
         generator = dynamic_rendezvous._NodeDescGenerator()
-        monkeypatch.setattr(torchrun._Handler, "_node_desc_generator", generator)
+        monkeypatch.setattr(rendezvous._Handler, "_node_desc_generator", generator)
         parameters = RendezvousParameters("groupmesh", "", "launch", least, most, "127.0.0.1")
-        handlers.append(torchrun._create(parameters))
+        handlers.append(rendezvous.create_handler(Spares(0), parameters))
         return handlers[-1]
 
-    monkeypatch.setattr(torchrun, "CoordinatorStore", Store)
+    monkeypatch.setattr(rendezvous, "CoordinatorStore", Store)
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     yield SimpleNamespace(handler=handler, reachable=reachable, store=Store)
     for each in handlers:

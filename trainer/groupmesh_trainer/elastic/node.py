@@ -6,7 +6,9 @@ import os
 import signal
 import sys
 import tempfile
+from asyncio.subprocess import Process
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,15 +19,34 @@ from groupmesh.memory.advice import KILLED, trainer_advice
 from groupmesh.process import heartbeat, run_logs
 from groupmesh.process.tether import python_module, tethered, tethered_by_launcher
 from groupmesh_trainer.elastic.engines import OwnEngines
-from groupmesh_trainer.elastic.place import Place
+from groupmesh_trainer.elastic.place import Place, Site
+from groupmesh_trainer.elastic.standby import RANK, Orders
 
 log = logging.getLogger(__name__)
 # torchrun ends a failure with about 25 lines of its own, and the cause comes before them.
 _LOG_LINES = 50
 
 
+async def start_torchrun(site: Site, ranks: int, environment: Mapping[str, str]) -> Process:
+    """Starts it and its ranks on standby."""
+    return await asyncio.create_subprocess_exec(
+        *tethered(*python_module("groupmesh_trainer.elastic.torchrun", str(ranks))),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+        env={
+            **_interface_variables(site.local_address),
+            **os.environ,
+            **environment,
+            # Ranks meet through the coordinator too, so no store listens on any node.
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+        },
+    )
+
+
 class Node:
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, on_standby: Process | None = None) -> None:
+        self._on_standby = on_standby
         self._place, self._site, self._config = place, place.site, place.config
         self._engines: OwnEngines | None = None
         self._tail: deque[bytes] = deque(maxlen=_LOG_LINES)
@@ -59,18 +80,18 @@ class Node:
         """Runs torchrun once, and returns whether it ended while the run goes on."""
         own_beats = scratch / "torchrun"
         own_beats.unlink(missing_ok=True)
-        process = await asyncio.create_subprocess_exec(
-            *tethered(*self._command(scratch)),
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.STDOUT,
-            # Ranks meet through the coordinator too, so no store listens on any node.
-            env=_interface_variables(self._site.local_address)
-            | dict(os.environ)
-            | (self._engines.rank_environment if self._engines else {})
-            | {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(self._config.recovery.save_deadline)}
-            | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", heartbeat.VARIABLE: str(own_beats)},
+        process = self._on_standby or await start_torchrun(
+            self._site,
+            self._config.trainer.processes,
+            self._engines.rank_environment if self._engines else {},
         )
-        assert process.stdout
+        self._on_standby = None
+        environment = {
+            "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(self._config.recovery.save_deadline),
+            heartbeat.VARIABLE: str(own_beats),
+        }
+        assert process.stdin and process.stdout
+        process.stdin.write(Orders(self._arguments(scratch), environment).encode())
         relaying = asyncio.create_task(self._relay(process.stdout))
         watching = asyncio.create_task(self._watch(process.pid, own_beats, scratch))
         try:
@@ -138,10 +159,10 @@ class Node:
             shown = (line.decode(errors="replace") for line in lines[:-1] if b"DEBUG" not in line)
             run_logs.note(self._place.run.name, "trainer", shown)
 
-    def _command(self, scratch: Path) -> list[str]:
+    def _arguments(self, scratch: Path) -> list[str]:
         site, run, settings = self._site, self._place.run, self._config.trainer
         rank = python_module(
-            "groupmesh_trainer.rank",
+            RANK,
             f"--coordinator={site.coordinator}",
             f"--gateway={site.gateway}",
             f"--agent-loop={site.agent_loop}",
@@ -151,14 +172,12 @@ class Node:
             f"--heartbeats={scratch}",
             *["--own-engines"] * self._place.needs_engines,
         )
-        missed_beats = max(3, round(self._config.recovery.deadline / 20))
-        return python_module(
-            "groupmesh_trainer.elastic.torchrun",
+        return [
             f"--nnodes={settings.min_nodes}:{settings.max_nodes}",
             f"--nproc-per-node={settings.processes}",
             "--rdzv-backend=groupmesh",
             f"--rdzv-endpoint={site.coordinator}",
-            f"--rdzv-conf=run={run.name},missed_beats={missed_beats}",
+            f"--rdzv-conf=run={run.name},silence={int(self._config.recovery.deadline / 30)}",
             f"--rdzv-id={self._place.launch}",
             f"--max-restarts={2**30}",  # We count them, since only those in a row matter.
             f"--log-dir={scratch}",
@@ -167,7 +186,7 @@ class Node:
             "--no-python",
             "--",
             *tethered_by_launcher(*rank),
-        )
+        ]
 
 
 def _interface_variables(address: str) -> dict[str, str]:

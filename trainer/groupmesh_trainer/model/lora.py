@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from transformers.pytorch_utils import Conv1D
@@ -92,7 +93,8 @@ def add_adapter(model: Any, lora: Lora, encoder: Collection[str], fuse: bool, sc
     if fuse:
         settings._register_custom_module({torch.nn.Linear: FusedLoraLinear})  # PEFT documents it.
     try:
-        with warnings.catch_warnings():  # An output layer's adapter is not the embedding's.
+        # An output layer's adapter is not the embedding's.
+        with _without_bitsandbytes(model), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*tie_word_embeddings")
             adapted = get_peft_model(model, settings)
     except ValueError as error:
@@ -103,3 +105,15 @@ def add_adapter(model: Any, lora: Lora, encoder: Collection[str], fuse: bool, sc
         if isinstance(module, LoraLayer):
             module.cast_input_dtype_enabled = False  # Autocast would only cast it back.
     return adapted
+
+
+def _without_bitsandbytes(model: Any) -> AbstractContextManager[object]:
+    """PEFT would import it wherever it is installed, which takes as long as importing torch."""
+    if getattr(model, "is_quantized", False):
+        return nullcontext()
+    return mock.patch.multiple(
+        "peft.tuners.lora.model",
+        create=True,
+        is_bnb_available=lambda: False,
+        is_bnb_4bit_available=lambda: False,
+    )

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import gguf
 import torch
-
 from safetensors.torch import load_file
+
 from groupmesh.process.hardware import cores, cpu_has_bfloat16
 
 
@@ -46,13 +46,9 @@ def write_gguf(model: Path, path: Path) -> None:
 
 
 def tokens_a_second(program: Path, weights: Path, samples: int, prompt: int, tokens: int) -> float:
-    """Returns its best rate of decoding, with and without FlashAttention. Prefill is left out."""
+    """Returns its rate of decoding. Prefill is left out."""
     sizes = {"-npp": prompt, "-ntg": tokens, "-npl": samples, "-c": samples * 256, "-t": cores()}
     command = [program, "-m", weights, "--output-format", "jsonl"]
     command += [str(word) for pair in sizes.items() for word in pair]
-    rates = []
-    for flash in ("on", "off"):
-        done = subprocess.run([*command, "-fa", flash], capture_output=True, text=True, check=True)
-        line = next(line for line in done.stdout.splitlines() if line.startswith("{"))
-        rates.append(json.loads(line)["speed_tg"])
-    return max(rates)
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    return json.loads(next(line for line in lines if line.startswith("{")))["speed_tg"]

@@ -140,7 +140,7 @@ def _load_sharded(
     kind = type(empty := empty_model(folder, dtype, multimodal))
     members = {"maybe_distribute_model": staticmethod(instead), "__module__": kind.__module__}
     loader: Any = type(kind.__name__, (kind,), members)
-    options = {"device_map": {"": device}, "distributed_config": DistributedConfig()}
+    options = {"device_map": {"": device}, "distributed_config": DistributedConfig(tp_size=1)}
     model = loader.from_pretrained(folder, config=empty.config, dtype=dtype, **options)
     # On the host a shard may be a view, which would keep the whole file mapped.
     return model._apply(torch.clone) if device.type == "cpu" else model

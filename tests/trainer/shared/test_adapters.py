@@ -53,7 +53,7 @@ def samples(seed=0, *names):
     return [
         {
             "branches": [{"prompt": ids[:2], "tokens": ids[2:], "targets": range(len(ids) - 2)}],
-            "columns": {name: {"values": values} for name, values in columns.items()},
+            "columns": {name: pb.Column(values=values) for name, values in columns.items()},
         }
         for ids, columns in rows(seed, *names)
     ]
@@ -169,7 +169,7 @@ async def test_a_bad_batch_or_an_overflow_changes_no_weights_here_or_elsewhere(s
         _, text = await refusal(bad.send("Forward", samples=samples(0, *columns), loss=loss))
         assert ("gspo" if loss["name"] == "gspo" else "advantages") in text
     huge = samples(0, "advantages", "sampler_log_probs")
-    huge[0]["columns"]["sampler_log_probs"]["values"][0] = -1e30
+    huge[0]["columns"]["sampler_log_probs"].values[0] = -1e30
     await bad.send("ForwardBackward", samples=huge, loss={"name": "importance_sampling"})
     assert not torch.tensor((await bad.send("OptimStep", learning_rate=1)).grad_norm).isfinite()
     await beside.send("OptimStep", learning_rate=0.01)

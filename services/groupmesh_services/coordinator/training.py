@@ -15,6 +15,7 @@ from groupmesh.v1.training_pb2_grpc import TrainingServiceServicer
 from groupmesh.v1.types_pb2 import Group
 from groupmesh_services.coordinator.plan import RunPlan
 from groupmesh_services.coordinator.state import State, config_of, handling
+from groupmesh_services.coordinator.store import MAX_OPEN_SLOTS
 from groupmesh_services.server.outbox import in_batches
 
 
@@ -104,7 +105,8 @@ class Training(TrainingServiceServicer):
                 request.policy.ByteSize() < 2**19 and len(request.metrics) < 2**14,
                 "the policy or the metrics are too large",
             )
-            require(len(request.rows) <= len(window), "rows has more than the open slots")
+            # Not the window's size: a curriculum chooses past the run's last step too.
+            require(len(request.rows) <= MAX_OPEN_SLOTS, "rows has more than can be open")
             rows = dict(request.rows)
             require(all(0 <= row < len(plan.rows) for row in rows.values()), "there is no such row")
             _require_current(

@@ -59,8 +59,8 @@ class Client:
         self.token = token
         await self.training.Attach(training_pb2.AttachRequest(run=self.name, token=token))
 
-    async def sync(self, step, checkpoint=0, token=None):
-        fields = {"token": token or self.token, "checkpoint_step": checkpoint}
+    async def sync(self, step, checkpoint=0, token=None, rows=None):
+        fields = {"token": token or self.token, "checkpoint_step": checkpoint, "rows": rows}
         await self.training.Sync(
             training_pb2.SyncRequest(run=self.name, policy={"step": step}, **fields)
         )
@@ -115,6 +115,13 @@ async def refused(call, code):
     with pytest.raises(AioRpcError) as caught:
         await call
     assert caught.value.code() == code
+
+
+async def test_rows_that_a_curriculum_chose_past_the_last_step_open_nothing(client):
+    await client.begin(trainer__steps=1)
+    await client.complete([STAGE_SAMPLE, STAGE_SCORE])
+    await client.sync(1, rows={2: 7, 3: 9})
+    assert await client.claim() == []
 
 
 async def test_a_step_is_read_in_slot_order_once_both_stages_are_done(client):

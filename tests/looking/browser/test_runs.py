@@ -152,6 +152,7 @@ def test_terms_sets_changes_branches_and_what_was_won(browse, expect, tiny, tmp_
     for _ in range(7):
         page.keyboard.press("Tab")
     page.keyboard.press("Enter")
+    expect(page.locator("article[aria-current]")).to_be_visible()
     page.get_by_text("Follow this prompt").press("Enter")
     expect(page.locator("#visits tbody a")).to_have_text([f"step {d['step']}" for d in drawn])
     page.shoot("prompt")

@@ -1,5 +1,6 @@
 """Loads a causal model onto the hardware that is here."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -72,6 +73,8 @@ def load_model(
         if distribute and not options:
             return _load_sharded(folder, dtype, device, multimodal, distribute).eval()
         if spill and not options:
+            # It would warn that they are there.
+            logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)
             places = dict(_layers_on_disk(empty_model(folder, dtype, multimodal)))
             return loader.from_pretrained(
                 folder, dtype=dtype, device_map=places, offload_folder=spill

@@ -39,7 +39,7 @@ def trainers_memory(up: psutil.Process) -> int:
 def train(
     client: Client, up: psutil.Process, config: Path, runs: int, *keys: str
 ) -> tuple[float, float, int]:
-    """Returns the seconds to the first step's start and to the end, and the trainers' peak memory."""
+    """Returns the seconds until the first step begins and until the end, and the peak memory."""
     started, peak = time.monotonic(), 0
 
     def follow(seed: int) -> float:

@@ -39,7 +39,9 @@ def mesh(monkeypatch):
         """As in a container of its own: each has the same address and process id."""
         generator = dynamic_rendezvous._NodeDescGenerator()
         monkeypatch.setattr(rendezvous._Handler, "_node_desc_generator", generator)
-        parameters = RendezvousParameters("groupmesh", "", "launch", least, most, "127.0.0.1")
+        parameters = RendezvousParameters(
+            "groupmesh", "", "launch", least, most, "127.0.0.1", silence=3
+        )
         handlers.append(rendezvous.create_handler(Spares(0), parameters))
         return handlers[-1]
 

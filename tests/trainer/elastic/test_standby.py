@@ -31,7 +31,9 @@ def test_a_spare_takes_its_place_unless_it_is_dead_or_stopped(tmp_path, fault):
 
 def test_torchrun_still_has_what_is_replaced_in_it():
     from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
-    from torch.distributed.elastic.rendezvous import dynamic_rendezvous
+    from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
+        _DistributedRendezvousOpExecutor,
+    )
 
     assert SubprocessHandler._popen.__code__.co_varnames[:3] == ("self", "args", "env")
-    assert dynamic_rendezvous._delay.__code__.co_varnames[0] == "seconds"
+    assert "_delay" in _DistributedRendezvousOpExecutor.run.__code__.co_names

@@ -1,11 +1,16 @@
 """torchrun's rendezvous, with its state in the coordinator."""
 
+import random
 import secrets
 import time
 from datetime import timedelta
 from typing import Any
 
-from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousParameters
+from torch.distributed.elastic.rendezvous import (
+    RendezvousInfo,
+    RendezvousParameters,
+    dynamic_rendezvous,
+)
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     DynamicRendezvousHandler,
     RendezvousBackend,
@@ -18,6 +23,7 @@ from groupmesh_trainer.elastic.store import CoordinatorStore
 _MARK_BYTES = 8
 # Spares start this long after the ranks, so that they do not slow the first step.
 _SPARE_SECONDS = 5
+_POLL_SECONDS = 0.25
 
 
 class _Backend(RendezvousBackend):
@@ -88,6 +94,7 @@ def create_handler(spares: Spares, parameters: RendezvousParameters) -> DynamicR
         keep_alive_interval=beat,  # type: ignore[arg-type]
         keep_alive_max_attempt=max(round((parameters.get_as_int("silence") or 0) / beat), 4),
     )
-    # torch would go by a state that is a second old.
+    # torch would sleep for a second, with no beat, and go by a state that is a second old.
+    vars(dynamic_rendezvous)["_delay"] = lambda seconds: time.sleep(random.random() * _POLL_SECONDS)
     handler.spares, handler._state_holder._cache_duration = spares, 0  # type: ignore[attr-defined]
     return handler

@@ -5,16 +5,11 @@ Its one argument is the number of ranks on this node. It is on standby for torch
 
 import os
 import sys
-import time
 from functools import partial
-from random import uniform
 
 from groupmesh.process import heartbeat
 from groupmesh.process.garbage import collect_rarely
 from groupmesh_trainer.elastic.standby import Orders, Spares
-
-# torch would look at the rendezvous once a second.
-_POLL_SECONDS = 0.25
 
 
 def main() -> None:
@@ -27,12 +22,11 @@ def main() -> None:
     # Only now, so that the ranks import torch meanwhile.
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
-    from torch.distributed.elastic.rendezvous import dynamic_rendezvous, rendezvous_handler_registry
+    from torch.distributed.elastic.rendezvous import rendezvous_handler_registry
 
     from groupmesh_trainer.elastic.rendezvous import create_handler
 
-    # torch has no setting for these two. Should it rename them, ranks start as usual, but later.
-    vars(dynamic_rendezvous)["_delay"] = lambda seconds: time.sleep(uniform(0, _POLL_SECONDS))
+    # torch has no setting for this. Should it rename the method, ranks start as usual, but later.
     SubprocessHandler._popen = staticmethod(spares.assign)  # type: ignore[assignment]
     rendezvous_handler_registry.register("groupmesh", partial(create_handler, spares))
     Orders.receive().adopt()

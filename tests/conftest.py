@@ -84,3 +84,14 @@ def pytest_terminal_summary(terminalreporter, config):
         for report in terminalreporter.stats.get("passed", []):
             for _, figures in report.user_properties:
                 terminalreporter.line(f"{report.head_line}: {figures}")
+
+
+@pytest.fixture
+def threads():
+    """Gives torch, and so the C kernels, several threads."""
+    import torch
+
+    usual = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(usual)

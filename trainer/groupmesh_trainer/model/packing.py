@@ -9,14 +9,17 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from groupmesh.models.linear_attention import replace_linear_attention
+from groupmesh.models.native import avx2
 from groupmesh.vision.encoder import EncodedInputs, positions
 from groupmesh.vision.patches import Token
 from groupmesh_trainer.data.prefix_tree import PrefixTree
 from groupmesh_trainer.data.sample import Branch
 from groupmesh_trainer.model import attention
+from groupmesh_trainer.model.compiled_attention import CompiledAttention
 from groupmesh_trainer.model.recurrence import TreeRecurrence
 
 _PACKED_ATTENTION = "groupmesh_packed"
+_Part = attention.PaddedAttention | attention.VarlenAttention | CompiledAttention
 
 
 class Pack:
@@ -50,7 +53,7 @@ class Pack:
         #: Each target is predicted by the output at its index here.
         self.predictors = torch.tensor(predictors, device=device)
         self._spans, self._paths, self._flash = spans, paths, flash
-        self._parts: dict[int, Sequence[attention.PaddedAttention | attention.VarlenAttention]] = {}
+        self._parts: dict[int, list[_Part]] = {}
 
     @cached_property
     def recurrence(self) -> TreeRecurrence:
@@ -67,18 +70,19 @@ class Pack:
     ) -> Tensor:
         """Computes attention, from and to [tokens, heads, width]."""
         if window not in self._parts:
-            spans = [span.within(window) for span in self._spans]
-            self._parts[window] = (
-                [attention.VarlenAttention.of(spans, query.device, window)]
-                if self._flash
-                else [
-                    attention.PaddedAttention(run, query, key.shape[1], window)
-                    for run in attention.similar_spans(spans)
-                ]
-            )
+            self._parts[window] = self._plan(query, key.shape[1], window, sinks is not None)
         query, key, value = (x.contiguous() for x in (query, key, value))
         outputs = [part.attend(query, key, value, scale, sinks) for part in self._parts[window]]
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def _plan(self, query: Tensor, key_heads: int, window: int, has_sinks: bool) -> list[_Part]:
+        spans = [span.within(window) for span in self._spans]
+        if self._flash:
+            return [attention.VarlenAttention.of(spans, query.device, window)]
+        if avx2.suits(query) and not has_sinks:
+            return [CompiledAttention(spans, query.shape[1] // key_heads, window)]
+        runs = attention.similar_spans(spans)
+        return [attention.PaddedAttention(run, query, key_heads, window) for run in runs]
 
 
 def take_packs(decoder: Any) -> None:

@@ -1,7 +1,6 @@
 """What the tuned runner needs of a model's layers. They compute tokens that lie end to end."""
 
 import itertools
-import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -11,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from groupmesh.errors import GroupmeshError, describe
+from groupmesh.errors import GroupmeshError
 from groupmesh.models.architecture import attention_heads, recurrent_layers
 from groupmesh.models.cuda import passes_check, to_device
 from groupmesh.models.linear_attention import Recurrence
 from groupmesh.models.matmul import packed_matmul
+from groupmesh.models.native.build import CompileError
 from groupmesh.models.weights import OUTPUT_LAYER, Adapter, Weights
 from groupmesh.process.entry import warn_user
 from groupmesh_services.engine.builtin.kernels import Kernels
@@ -72,9 +72,8 @@ def fastest_operations(heads: Heads, dtype: torch.dtype, device: torch.device) -
     elif dtype in (torch.float32, torch.bfloat16):
         try:
             return Kernels(heads, dtype)
-        except (OSError, subprocess.SubprocessError) as error:
-            reason = getattr(error, "stderr", None) or describe(error)
-            warn_user(f"sampling is slower without a C compiler that has OpenMP: {reason}")
+        except CompileError as error:
+            warn_user(f"sampling is slower without a C compiler that has OpenMP: {error}")
     return Operations(heads)
 
 

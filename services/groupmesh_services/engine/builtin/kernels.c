@@ -6,6 +6,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "exponential.h"
+
 #define HEADS (KV_HEADS * SHARING)
 // A token's queries, keys and values.
 #define ROW ((HEADS + 2 * KV_HEADS) * WIDTH)
@@ -27,9 +29,6 @@
 typedef float vector __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 
-static inline float from_bits(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
-static inline uint32_t to_bits(float x) { uint32_t bits; memcpy(&bits, &x, 4); return bits; }
-
 #if BFLOAT16
 typedef uint16_t stored;
 static inline float wide(stored x) { return from_bits((uint32_t)x << 16); }
@@ -42,17 +41,6 @@ typedef float stored;
 static inline float wide(stored x) { return x; }
 static inline stored narrow(float x) { return x; }
 #endif
-
-// For x <= 0, within 3e-7 of e^x or below 2e-38. The compiler cannot vectorise expf.
-static inline float exponential(float x) {
-  const float rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the last bits.
-  x = x < -87 ? -87 : x;
-  float shifted = x * 1.44269504f + rounder, twos = shifted - rounder;
-  float r = x - twos * 0.693359375f + twos * 2.12194440e-4f;
-  float high = 1 / 24.f + r * (1 / 120.f + r * (1 / 720.f));
-  float series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * high)));
-  return series * from_bits((to_bits(shifted) + 127) << 23);
-}
 
 void rms_norm(stored *out, const stored *x, const stored *weight, int64_t rows, int64_t size,
           double epsilon) {
@@ -75,8 +63,8 @@ void swiglu(stored *out, const stored *both, int64_t rows, int64_t size) {
     const stored *gates = both + 2 * row * size, *ups = gates + size;
 #pragma omp simd
     for (int64_t i = 0; i < size; i++) {
-      float x = wide(gates[i]), small = exponential(-fabsf(x));
-      out[row * size + i] = narrow(x * (x < 0 ? small : 1) / (1 + small) * wide(ups[i]));
+      const float x = wide(gates[i]);
+      out[row * size + i] = narrow(x * sigmoid(x) * wide(ups[i]));
     }
   }
 }

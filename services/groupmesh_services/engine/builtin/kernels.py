@@ -3,21 +3,14 @@
 A decoding step's tensors are so small that torch spends half of it on calls and copies.
 """
 
-import ctypes
-import os
-import platform
-import shlex
-import subprocess
-import tempfile
 from collections.abc import Sequence
-from ctypes import c_double, c_int64, c_void_p
-from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from groupmesh.models.native.build import load_library
 from groupmesh_services.engine.builtin.addresses import Table, prefill_table, step_table
 from groupmesh_services.engine.builtin.kv_cache import KVCache
 from groupmesh_services.engine.builtin.operations import (
@@ -28,15 +21,14 @@ from groupmesh_services.engine.builtin.operations import (
     Prefill,
 )
 
-_FLAGS = "-O3 -march=native -fopenmp -fno-math-errno -fno-trapping-math -shared -fPIC"
 _PANEL = 16
 _SIGNATURES = {
-    "rms_norm": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_double],
-    "swiglu": [c_void_p, c_void_p, c_int64, c_int64],
-    "rope": [c_void_p, c_void_p, c_void_p, c_int64],
-    "adapt": [c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_int64, c_int64, c_int64],
-    "delta_step": [*[c_void_p] * 6, c_int64, c_int64, c_int64],
-    "attend": [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_int64, c_void_p],
+    "rms_norm": "pppiid",
+    "swiglu": "ppii",
+    "rope": "pppi",
+    "adapt": "pppippiii",
+    "delta_step": "ppppppiii",
+    "attend": "ppipiip",
 }
 
 
@@ -46,7 +38,15 @@ class Kernels(Operations):
 
     def __init__(self, heads: Heads, dtype: torch.dtype) -> None:
         super().__init__(heads)
-        self._dtype, self._library = dtype, _compile(heads, dtype, os.environ.get("CC") or "cc")
+        self._dtype = dtype
+        self._library = load_library(
+            Path(__file__).with_suffix(".c"),
+            _SIGNATURES,
+            BFLOAT16=int(dtype == torch.bfloat16),
+            WIDTH=heads.width,
+            KV_HEADS=heads.keys,
+            SHARING=heads.queries // heads.keys,
+        )
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         out, (rows, size) = torch.empty_like(x), x.shape
@@ -127,20 +127,3 @@ def _in_panels(matrix: Tensor) -> Tensor:
     """Repacks a matrix of [outputs, inputs] as [panels, inputs, _PANEL]."""
     whole = pad(matrix, (0, 0, 0, spare)) if (spare := -len(matrix) % _PANEL) else matrix
     return whole.float().reshape(-1, _PANEL, matrix.shape[1]).mT.contiguous()
-
-
-@cache
-def _compile(heads: Heads, dtype: torch.dtype, compiler: str) -> ctypes.CDLL:
-    shape = {"WIDTH": heads.width, "KV_HEADS": heads.keys, "SHARING": heads.queries // heads.keys}
-    shape["BFLOAT16"] = int(dtype == torch.bfloat16)
-    flags = [*_FLAGS.split(), *(f"-D{name}={value}" for name, value in shape.items())]
-    flags += ["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
-    with tempfile.TemporaryDirectory(prefix="groupmesh-") as folder:
-        source, built = Path(__file__).with_suffix(".c"), f"{folder}/kernels.so"
-        command = [*shlex.split(compiler), *flags, str(source), "-o", built]
-        subprocess.run(command, check=True, capture_output=True, text=True, timeout=120)
-        library = ctypes.CDLL(built)
-    for name, arguments in _SIGNATURES.items():
-        function = getattr(library, name)
-        function.argtypes, function.restype = arguments, None
-    return library

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from groupmesh.models.native import avx2
+
 
 class RMSNorm(torch.autograd.Function):
     """Applies RMSNorm with a frozen weight."""
@@ -47,12 +49,16 @@ class SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, both: Tensor) -> Tensor:
         context.save_for_backward(both)
+        if avx2.suits(both):
+            return avx2.swiglu(both)
         gate, up = both.chunk(2, -1)
         return silu(gate).mul_(up)
 
     @staticmethod
     def backward(context: Any, dy: Tensor) -> Tensor:
         (both,) = context.saved_tensors
+        if avx2.suits(both):
+            return avx2.swiglu(both, dy)
         d_both = torch.empty_like(both)
         (gate, up), (d_gate, d_up) = both.chunk(2, -1), d_both.chunk(2, -1)
         torch.mul(dy, silu(gate), out=d_up)

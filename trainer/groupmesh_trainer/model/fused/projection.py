@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from groupmesh.models.matmul import Matmul, matmul
+from groupmesh.models.matmul import Matmul, matmul, thin_product
 
 
 class Projection:
@@ -74,9 +74,9 @@ class _LoraMatmul(torch.autograd.Function):
         up = x.new_zeros(len(matrix), len(down))
         for block, factor in zip(_blocks(up, slices), factors[len(slices) :], strict=True):
             block.copy_(factor)
-        low = matmul(x, down)
+        low = matmul(x, down).mul_(scale)
         context.save_for_backward(x, down, up, low)
-        return y.addmm_(low, up.T, alpha=scale)
+        return thin_product(low, up.T, y)
 
     @staticmethod
     def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -86,9 +86,9 @@ class _LoraMatmul(torch.autograd.Function):
         x, down, up, low = saved
         d_low = matmul(dy, up.T).mul_(context.scale)
         if dx is not None:
-            dx.addmm_(d_low, down)
-        d_down = (d_low.T @ x).float().chunk(len(context.slices))
-        d_up = _blocks((low.T @ dy).T.float().mul_(context.scale), context.slices)
+            thin_product(d_low, down, dx)
+        d_down = thin_product(d_low.T, x).float().chunk(len(context.slices))
+        d_up = _blocks(thin_product(low.T, dy).T.float(), context.slices)
         return dx, None, None, None, None, *d_down, *d_up
 
 

@@ -19,7 +19,8 @@ from groupmesh.runs.evaluation import Evaluator
 from groupmesh.v1.types_pb2 import WEIGHTS_KIND_LORA, PolicyVersion
 
 GOAL, TIMED_STEPS = 0.35, 10
-EVALUATED = (1, 2, 3, 4, 6, 10, 20, 40, 80)
+# Every step is evaluated until one reaches the goal, and then only these.
+EVALUATED = (4, 10, 20, 40, 80)
 Curve = list[tuple[float, float]]
 
 
@@ -88,12 +89,13 @@ def _curves(path: Path, ours: runs.Run, peer: runs.Run) -> dict[str, Curve]:
             return mesh.supervisor.watch(evaluator.evaluate(policy))["accuracy"]
 
         def curve(run: runs.Run) -> Curve:
-            kind = PolicyVersion(kind=WEIGHTS_KIND_LORA)
-            return [
-                (run.ends[step - 1], accuracy(seal_policy(run.folder / f"adapters/{step}", kind)))
-                for step in EVALUATED
-                if step <= len(run.ends)
-            ]
+            kind, points = PolicyVersion(kind=WEIGHTS_KIND_LORA), []
+            for step, end in enumerate(run.ends, 1):
+                if step in EVALUATED or _reached(points) == math.inf:
+                    points.append(
+                        (end, accuracy(seal_policy(run.folder / f"adapters/{step}", kind)))
+                    )
+            return points
 
         start = (0.0, accuracy(PolicyVersion()))
         return {"groupmesh": [start, *curve(ours)], "TRL": [start, *curve(peer)]}

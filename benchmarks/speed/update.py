@@ -20,6 +20,7 @@ from benchmarks.speed.results import Result
 from groupmesh.config import load_config
 from groupmesh.local.mesh import KEEP_MEMORY
 from groupmesh.models.matmul import matmul
+from groupmesh.models.native import avx2
 from groupmesh_trainer.distributed.ranks import Ranks
 from groupmesh_trainer.loop.learner import Learner
 
@@ -28,9 +29,13 @@ _RANK, _PROMPT, _SAMPLES, _RESPONSE, _SIDE = 16, 90, 8, 256, 2048
 
 
 def _peak(dtype: torch.dtype) -> float:
-    """Returns the operations a second of the faster library, in its best of ten calls."""
+    """Returns the operations a second of MKL, oneDNN or our kernel, in the best of all calls."""
     square = torch.randn(_SIDE, _SIDE, dtype=dtype)
-    calls = (lambda: square @ square, lambda: matmul(square, square))
+    calls = [lambda: square @ square, lambda: matmul(square, square)]
+    if avx2.suits(square):
+        calls.append(
+            lambda: torch.ops.mkldnn._linear_pointwise(square, square, None, "none", [], "")
+        )
     return 2 * _SIDE**3 / min(min(timeit.repeat(call, number=1, repeat=10)) for call in calls)
 
 

@@ -1,7 +1,10 @@
 """Prints docs/config.md from the config's own classes."""
 
+import ast
+import inspect
 import json
 from collections.abc import Iterator
+from itertools import pairwise
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
@@ -72,13 +75,25 @@ def default_of(field: FieldInfo) -> str:
     return "" if value in (None, "", [], {}) else f"`{json.dumps(value)}`".replace('"', "")
 
 
+def meanings(section: type[BaseModel]) -> dict[str, str]:
+    """Returns the docstring under each key that has one, in the order of the keys."""
+    found = {}
+    for kind in reversed(section.__mro__[: section.__mro__.index(BaseModel)]):
+        (definition,) = ast.parse(inspect.getsource(kind)).body
+        for pair in pairwise(definition.body):
+            match pair:
+                case ast.AnnAssign(target=ast.Name(key)), ast.Expr(ast.Constant(str(text))):
+                    found[key] = " ".join(text.split())
+    return {key: found[key] for key in section.model_fields if key in found}
+
+
 def lines() -> Iterator[str]:
     yield INTRODUCTION.rstrip()
     for title, section in SECTIONS.items():
-        if fields := {k: f for k, f in section.model_fields.items() if f.description}:
+        if described := meanings(section):
             yield f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|"
-        for key, field in fields.items():
-            yield f"| `{key}` | {default_of(field)} | {' '.join(str(field.description).split())} |"
+        for key, meaning in described.items():
+            yield f"| `{key}` | {default_of(section.model_fields[key])} | {meaning} |"
 
 
 if __name__ == "__main__":

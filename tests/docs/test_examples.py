@@ -15,6 +15,7 @@ from groupmesh.config.section import Section
 from groupmesh.config.yaml_text import parse_yaml
 from groupmesh_trainer.algorithms import advantages, policy_loss
 from groupmesh_trainer.plugins import load_plugins
+from scripts.config_reference import meanings
 from tests.support.builders import ROOT, make_config, read_lines
 from tests.support.docs import blocks
 
@@ -72,9 +73,8 @@ def test_the_config_reference_is_current():
 def test_the_config_reference_has_every_key():
     def keys(kind):
         if isinstance(kind, type) and issubclass(kind, Section):
-            for key, field in kind.model_fields.items():
-                if field.description:
-                    yield f"| `{key}` |", " ".join(field.description.split())
+            yield from ((f"| `{key}` |", meaning) for key, meaning in meanings(kind).items())
+            for field in kind.model_fields.values():
                 yield from keys(field.annotation)
         for inner in typing.get_args(kind):
             yield from keys(inner)

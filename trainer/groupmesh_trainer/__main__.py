@@ -12,9 +12,9 @@ from dataclasses import fields
 from pathlib import Path
 
 from groupmesh import rpc
-from groupmesh.local.mesh import RELEASED
 from groupmesh.process import heartbeat, run_logs
 from groupmesh.process.entry import run_process
+from groupmesh.process.standby import RELEASED, wait_for_file
 from groupmesh.rpc.credentials import own_token
 from groupmesh.server.access import Guard, asking
 from groupmesh.server.http_routes import application, serving_http
@@ -52,8 +52,7 @@ class Host:
         early = None
         if self._standby:
             early = await start_torchrun(self._site, self._standby, {})
-            while not Path(self._site.scratch or "", RELEASED).exists():
-                await asyncio.sleep(0.05)
+            await wait_for_file(Path(self._site.scratch or "", RELEASED))
         while True:
             place = await self._claim(base, shared=False)
             await _holding(place, Node(place, early).take_part())

@@ -1,7 +1,6 @@
 """An engine."""
 
 import argparse
-import asyncio
 import importlib
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from groupmesh.models.files import locate_model, model_limits
 from groupmesh.plugins.loading import import_target
 from groupmesh.process.entry import run_service
 from groupmesh.process.hardware import engine_kind, gpu_ids
+from groupmesh.process.standby import wait_for_file
 from groupmesh.rpc.credentials import own_token
 from groupmesh.server.access import Guard, asking
 from groupmesh.server.http_routes import application
@@ -59,8 +59,7 @@ async def main() -> None:
     arguments = parser.parse_args()
     if arguments.standby:  # `train` writes the config once its checks have passed.
         importlib.import_module("groupmesh_services.engine.builtin.engine")
-        while not arguments.config.exists():
-            await asyncio.sleep(0.05)
+        await wait_for_file(arguments.config)
     if arguments.config:
         config = Config.model_validate_json(arguments.config.read_bytes())
     else:

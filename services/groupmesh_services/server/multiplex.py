@@ -153,14 +153,13 @@ class ManyStub:
             stream, self._latest = self._stub.GenerateMany(), _Stream()
             self._tasks.add(task := asyncio.create_task(self._latest.run(stream)))
             task.add_done_callback(self._tasks.discard)
-        return self._latest.start(
-            pb.CallRequest(
-                id=next(self._ids),
-                request=request,
-                traceparent=dict(metadata).get("traceparent", ""),
-                timeout_seconds=0 if timeout is None else max(timeout, 1e-9),
-            )
+        call = pb.CallRequest(
+            id=next(self._ids),
+            traceparent=dict(metadata).get("traceparent", ""),
+            timeout_seconds=0 if timeout is None else max(timeout, 1e-9),
         )
+        call.request.CopyFrom(request)  # A constructor would encode and parse every token.
+        return self._latest.start(call)
 
 
 @dataclass(eq=False)
@@ -223,7 +222,10 @@ class _Stream:
         async def write() -> None:
             with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # Reading says why.
                 while calls := await self._outbox.take():
-                    await stream.write(pb.GenerateManyRequest(calls=calls))
+                    message = pb.GenerateManyRequest()
+                    for call in calls:
+                        message.calls.add().CopyFrom(call)
+                    await stream.write(message)
                 await stream.done_writing()
 
         writing = asyncio.create_task(write())

@@ -30,7 +30,8 @@ class KeyProblem(ValueError):
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True, allow_inf_nan=False)
+    # Every process imports every section, and most use few. Only the manual reads the docstrings.
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod

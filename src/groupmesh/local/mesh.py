@@ -23,12 +23,11 @@ from groupmesh.local.supervisor import Supervisor
 from groupmesh.memory.sizing import unset_limits
 from groupmesh.process import hardware
 from groupmesh.process.entry import LOG_LEVEL
+from groupmesh.process.standby import RELEASED
 from groupmesh.process.tether import python_module
 from groupmesh.rpc import credentials
 
 log = logging.getLogger(__name__)
-# Trainer hosts on standby wait for this file.
-RELEASED = "released"
 _QUIET_SECONDS = 2
 _AWAITED = {
     "reward": "the reward to load",
@@ -198,7 +197,7 @@ class Mesh:
 
     def _start_engine(self, config: Config, name: str, index: int, *arguments: str) -> None:
         self.address[name] = self._ports.reserve()
-        own = f"--config={self._scratch / name}.json", f"--index={index}", *arguments
+        own = f"--config={self._config_path(name)}", f"--index={index}", *arguments
         environment = self._torch_environment(config, hardware.engine_count(config.engine))
         self.supervisor.start(name, self._service("engine", name, *own), environment)
 
@@ -315,4 +314,7 @@ class Mesh:
     def _config_file(self, role: str, config: RewardSettings, without: Any = None) -> str:
         draft = self._scratch / f"{role}.draft"  # An engine on standby reads it once it is there.
         draft.write_text(config.model_dump_json(exclude=without), encoding="utf-8")
-        return str(draft.replace(draft.with_suffix(".json")))
+        return str(draft.replace(self._config_path(role)))
+
+    def _config_path(self, role: str) -> Path:
+        return self._scratch / f"{role}.json"

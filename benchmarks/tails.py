@@ -31,7 +31,7 @@ async def compute_score(data_source, solution_str, ground_truth, extra_info=None
 """
 
 
-def slow_episodes(folder: Path, model: Path, take: str, steps: int) -> tuple[float, ...]:
+def slow_episodes(folder: Path, model: Path, take: str, steps: int, seed: int) -> tuple[float, ...]:
     """Returns the steps an hour, the mean and the highest staleness, and the last rewards."""
     rollout = {"agents": "agent.py", "agent": "uneven", "group_size": 8, "max_staleness": 1}
     project = Project(
@@ -41,6 +41,7 @@ def slow_episodes(folder: Path, model: Path, take: str, steps: int) -> tuple[flo
         rollout__take=take,
         rollout__response_length=12,
         trainer__steps=steps,
+        seed=seed,
     )
     (folder / "agent.py").write_text(AGENT.format(seconds=0.2))
     project.train()
@@ -72,7 +73,7 @@ def main() -> None:
         model, repeats, rates = make_model(Path(scratch, "model")), range(arguments.repeats), []
         for take in ("in_order", "first_done"):
             runs = [
-                slow_episodes(Path(scratch, f"{take}{n}"), model, take, arguments.steps)
+                slow_episodes(Path(scratch, f"{take}{n}"), model, take, arguments.steps, n)
                 for n in repeats
             ]
             rate, mean, highest, reward = map(median, zip(*runs, strict=True))

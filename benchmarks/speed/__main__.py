@@ -20,7 +20,7 @@ _PARTS = (
     "node_loss",
     "engines",
 )
-# Within 4% of its fastest setting.
+# Its fastest setting in float32, and within 4% of that in bfloat16.
 _TRL = {"per_device_train_batch_size": 8, "cache_implementation": "static"}
 
 

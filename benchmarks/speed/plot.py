@@ -12,7 +12,7 @@ def plot_accuracy(curves: dict[str, list[tuple[float, float]]], goal: float, pat
     axes.axhline(goal, color="0.6", linestyle="--", linewidth=1)
     for name, curve in curves.items():
         (line,) = axes.plot(*zip(*curve, strict=True), marker="o", markersize=4)
-        placed = {"xytext": (6, 2), "textcoords": "offset points"}
+        placed = {"xytext": (0, 7), "textcoords": "offset points", "ha": "center"}
         axes.annotate(name, curve[-1], color=line.get_color(), **placed)
     axes.set(xlabel="Seconds from the command's start", ylabel="Held-out accuracy")
     axes.margins(0.1)

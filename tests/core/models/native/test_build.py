@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from groupmesh.models.native import build
 
@@ -52,6 +53,7 @@ def test_the_compilers_complaint_is_the_error(number_from):
         number_from("no_such_name")
 
 
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="no AVX2")
 def test_without_a_compiler_torch_multiplies():
     code = """
 import torch

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from pydantic._internal._docs_extraction import extract_docstrings_from_cls
 
 from groupmesh.config import Config
 from groupmesh.config.algorithm import Algorithm
@@ -15,7 +16,6 @@ from groupmesh.config.section import Section
 from groupmesh.config.yaml_text import parse_yaml
 from groupmesh_trainer.algorithms import advantages, policy_loss
 from groupmesh_trainer.plugins import load_plugins
-from scripts.config_reference import meanings
 from tests.support.builders import ROOT, make_config, read_lines
 from tests.support.docs import blocks
 
@@ -73,14 +73,20 @@ def test_the_config_reference_is_current():
 def test_the_config_reference_has_every_key():
     def keys(kind):
         if isinstance(kind, type) and issubclass(kind, Section):
-            yield from ((f"| `{key}` |", meaning) for key, meaning in meanings(kind).items())
-            for field in kind.model_fields.values():
+            written = {}  # As pydantic reads them, and not the script that is under test.
+            for base in reversed(kind.__mro__[: kind.__mro__.index(Section)]):
+                written |= extract_docstrings_from_cls(base, use_inspect=True)
+            for key, field in kind.model_fields.items():
+                if key in written:
+                    yield f"| `{key}` |", " ".join(written[key].split())
                 yield from keys(field.annotation)
         for inner in typing.get_args(kind):
             yield from keys(inner)
 
     rows = (ROOT / "docs/config.md").read_text().splitlines()
-    for start, meaning in keys(Config):
+    described = list(keys(Config))
+    assert described
+    for start, meaning in described:
         assert any(row.startswith(start) and meaning in row for row in rows), start
 
 

@@ -1,9 +1,11 @@
 """The arithmetic task beside TRL: a step's time, where it goes, and the time to 35% accuracy."""
 
 import math
+import re
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean
 
 from benchmarks.common import arithmetic_config
 from benchmarks.speed import runs
@@ -36,10 +38,13 @@ def measure(folder: Path, arguments: Namespace) -> Iterator[Result]:
         for name in ("sampling", "update", "scoring", "publish")
     }
     parts["queues"] = step - sum(parts.values())
+    # The engine takes up the last step's weights while the first requests wait.
+    loads = re.findall(r"loaded \S+ in ([\d.]+) s", (ours.folder / "logs/engine.log").read_text())
+    parts["loading"] = fmean(map(float, loads[:TIMED_STEPS]))
+    parts["sampling"] -= parts["loading"]
     figures = ", ".join(f"{name} {seconds:.3f} s" for name, seconds in parts.items())
     share = 100 * (step - parts["sampling"] - parts["update"]) / step
-    # The `engines` part times the rest of the hand-over, which lies inside sampling.
-    yield Result("Neither sampling nor update", figures, share, 5, "%", at_most=True)
+    yield Result("Hand-over", figures, share, 5, "%", at_most=True)
 
     began = ours.ends[0] - first[0]["seconds"]
     figures = f"It ended at {ours.ends[0]:.1f} s, and TRL's at {peer.ends[0]:.1f} s"

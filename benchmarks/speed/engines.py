@@ -44,20 +44,20 @@ async def _seconds(address: str, policy: PolicyVersion, samples: int, tokens: in
     return time.monotonic() - started
 
 
-def _rates(config: Config, adapter: PolicyVersion) -> tuple[list[float], float]:
-    """Tokens a second without and with the adapter, and the seconds that taking it up costs."""
+def _rates(config: Config, adapter: PolicyVersion) -> list[float]:
+    """Tokens a second without and with the adapter."""
     with scratch_folder() as scratch, Mesh(scratch, scratch / "logs", queues=False) as mesh:
         mesh.start_engines(config)
         mesh.wait_for("engine", "gateway")
 
-        def seconds(policy: PolicyVersion, samples: int = 1, tokens: int = 1) -> float:
+        def seconds(policy: PolicyVersion, samples: int, tokens: int) -> float:
             return mesh.supervisor.watch(_seconds(mesh.address["gateway"], policy, samples, tokens))
 
         seconds(PolicyVersion(), SAMPLES, 4)
         plain = seconds(PolicyVersion(), SAMPLES, TOKENS)
-        loading = seconds(adapter) - seconds(adapter)
+        seconds(adapter, 1, 1)
         adapted = seconds(adapter, SAMPLES, TOKENS)
-    return [SAMPLES * TOKENS / taken for taken in (plain, adapted)], loading
+    return [SAMPLES * TOKENS / taken for taken in (plain, adapted)]
 
 
 def measure(folder: Path, arguments: Namespace) -> Iterator[Result]:
@@ -74,11 +74,10 @@ def measure(folder: Path, arguments: Namespace) -> Iterator[Result]:
             parameter.data.normal_(std=0.002)
     adapter = learner.publish(folder / "adapter", PolicyVersion())
     del learner
-    ours, loading = _rates(config("engine.kind=builtin"), adapter)
+    ours = _rates(config("engine.kind=builtin"), adapter)
     llama_peer.write_gguf(locate_model(MODEL), weights := folder / "model.gguf")
     peer = llama_peer.tokens_a_second(arguments.llama, weights, SAMPLES, PROMPT, TOKENS)
     figures = (
-        f"{ours[0]:.0f} tokens a second, and llama.cpp {peer:.0f}. With an adapter "
-        f"{ours[1]:.0f}, after {loading:.2f} s to take it up"
+        f"{ours[0]:.0f} tokens a second, and llama.cpp {peer:.0f}. With an adapter {ours[1]:.0f}"
     )
     yield Result("The built-in engine", figures, ours[0] / peer, 1)

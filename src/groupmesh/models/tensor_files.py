@@ -9,7 +9,8 @@ import hashlib
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,12 +40,18 @@ def write_tensors(
         header[name] = {"dtype": _NAMES[x.dtype], "shape": list(x.shape), "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    digest = hashlib.sha256(start := len(text).to_bytes(8, "little") + text)
-    with path.open("wb") as file:
-        file.write(start)
+    start = len(text).to_bytes(8, "little") + text
+
+    def feed(take: Callable[[bytes | memoryview], object]) -> None:
+        take(start)
         for name in names:
-            digest.update(content := _bytes_of(tensors[name].detach().contiguous()))
-            file.write(content)
+            take(_bytes_of(tensors[name].detach().contiguous()))
+
+    # Hashing takes as long as writing, and engines wait for both.
+    with path.open("wb") as file, ThreadPoolExecutor(1) as beside:
+        hashing = beside.submit(feed, (digest := hashlib.sha256()).update)
+        feed(file.write)
+    hashing.result()
     return digest.hexdigest()
 
 

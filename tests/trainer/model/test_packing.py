@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from groupmesh.models.native import avx2
 from groupmesh.v1.types_pb2 import Group
 from groupmesh_trainer.model import attention
 from groupmesh_trainer.model.packing import Pack
@@ -24,7 +25,8 @@ def test_a_pack_holds_each_prompt_once_and_no_padding():
     assert pack.predictors.tolist() == [1, 2, 3, 1, 1, 4]
 
 
-def test_very_unequal_lengths_attend_in_separate_blocks(tiny):
+def test_very_unequal_lengths_attend_in_separate_blocks(tiny, monkeypatch):
+    monkeypatch.setattr(avx2, "suits", lambda tensor: False)  # That kernel pads nothing.
     answers = [[9] * 3, list(range(3, 230)), [7, 8], [4] * 5, list(range(50, 250))]
     group = Group(trajectories=[trajectory([5, 6], answer, reward=0) for answer in answers])
     samples = samples_of([group])

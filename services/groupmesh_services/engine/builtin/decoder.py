@@ -15,6 +15,7 @@ from groupmesh.models.architecture import attention_heads, recurrent_layers
 from groupmesh.models.cuda import passes_check, to_device
 from groupmesh.models.linear_attention import Recurrence
 from groupmesh.models.matmul import packed_matmul
+from groupmesh.models.native import pointwise
 from groupmesh.models.native.build import CompileError
 from groupmesh.models.weights import OUTPUT_LAYER, Adapter, Weights
 from groupmesh.process.entry import warn_user
@@ -69,7 +70,7 @@ def fastest_operations(heads: Heads, dtype: torch.dtype, device: torch.device) -
     if device.type == "cuda":
         if passes_check(TritonOperations.name, partial(compare_with_torch, heads, dtype, device)):
             return TritonOperations(heads)
-    elif dtype in (torch.float32, torch.bfloat16):
+    elif dtype in pointwise.DTYPES:
         try:
             return Kernels(heads, dtype)
         except CompileError as error:
@@ -141,15 +142,10 @@ class Decoder(ABC):
         layout = frozenset((name, down.shape) for name, (_, down) in left.items())
         fused = {}
         for linear in (*self.linears, self._head):
-            pairs = [left.pop(f"{name}.weight", None) for name, _ in linear.layers]
-            if downs := [down for _, down in filter(None, pairs)]:
-                down = torch.cat(downs).mul_(adapter.scale)
-                ups = (
-                    pair[0] if pair else down.new_empty(width, 0)
-                    for pair, (_, width) in zip(pairs, linear.layers, strict=True)
-                )
+            layers = [(width, left.pop(f"{name}.weight", None)) for name, width in linear.layers]
+            if any(factors for _, factors in layers):
                 fused[linear.layers] = self.operations.for_adapter(
-                    down, torch.block_diag(*ups), self.embedding
+                    layers, adapter.scale, self.embedding
                 )
         if left:
             raise GroupmeshError(f"the engine cannot adapt {next(iter(left))}")

@@ -1,4 +1,4 @@
-// What a decoder does between its matmuls, for a CPU. kernels.py compiles it for one model, with
+// A decoder's attention and adapters, for a CPU. kernels.py compiles it for one model, with
 // BFLOAT16 (0 or 1), WIDTH (of a head), KV_HEADS and SHARING (query heads for each key head).
 // All arithmetic is in float32, and a NaN stays one.
 
@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "exponential.h"
+#include "stored.h"
 
 #define HEADS (KV_HEADS * SHARING)
 // A token's queries, keys and values.
@@ -28,63 +28,6 @@
 #define VECTORS (WIDTH / LANES)
 typedef float vector __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
-
-#if BFLOAT16
-typedef uint16_t stored;
-static inline float wide(stored x) { return from_bits((uint32_t)x << 16); }
-static inline stored narrow(float x) {
-  uint32_t bits = to_bits(x);
-  return (x == x ? bits + 0x7fff + (bits >> 16 & 1) : 0x7fc00000) >> 16;
-}
-#else
-typedef float stored;
-static inline float wide(stored x) { return x; }
-static inline stored narrow(float x) { return x; }
-#endif
-
-void rms_norm(stored *out, const stored *x, const stored *weight, int64_t rows, int64_t size,
-          double epsilon) {
-#pragma omp parallel for if (rows * size > WORTH_THREADS)
-  for (int64_t row = 0; row < rows; row++) {
-    const stored *in = x + row * size;
-    float squares = 0;
-#pragma omp simd reduction(+ : squares)
-    for (int64_t i = 0; i < size; i++) squares += wide(in[i]) * wide(in[i]);
-    float factor = 1 / sqrtf(squares / size + (float)epsilon);
-#pragma omp simd
-    for (int64_t i = 0; i < size; i++)
-      out[row * size + i] = narrow(wide(in[i]) * factor * wide(weight[i]));
-  }
-}
-
-void swiglu(stored *out, const stored *both, int64_t rows, int64_t size) {
-#pragma omp parallel for if (rows * size > WORTH_THREADS)
-  for (int64_t row = 0; row < rows; row++) {
-    const stored *gates = both + 2 * row * size, *ups = gates + size;
-#pragma omp simd
-    for (int64_t i = 0; i < size; i++) {
-      const float x = wide(gates[i]);
-      out[row * size + i] = narrow(x * sigmoid(x) * wide(ups[i]));
-    }
-  }
-}
-
-void rope(stored *qkv, const stored *cos, const stored *sin, int64_t rows) {
-#pragma omp parallel for if (rows * ROW > WORTH_THREADS)
-  for (int64_t row = 0; row < rows; row++) {
-    const stored *c = cos + row * WIDTH, *s = sin + row * WIDTH;
-    for (int head = 0; head < HEADS + KV_HEADS; head++) {
-      stored *x = qkv + row * ROW + head * WIDTH;
-#pragma omp simd
-      for (int i = 0; i < WIDTH / 2; i++) {
-        int j = i + WIDTH / 2;
-        float first = wide(x[i]), second = wide(x[j]);
-        x[i] = narrow(first * wide(c[i]) + second * wide(s[i]));
-        x[j] = narrow(second * wide(c[j]) + first * wide(s[j]));
-      }
-    }
-  }
-}
 
 // `Operations.delta_step`, which adds to `out`. Each matrix comes from memory once.
 void delta_step(float *out, float *matrices, const float *both, const float *values,
@@ -112,43 +55,74 @@ void delta_step(float *out, float *matrices, const float *both, const float *val
 // An adapter's factors come in panels of this many columns, and meet this many rows at a time.
 #define PANEL 16
 #define ROWS (LANES == PANEL ? 8 : 4)
-// Outputs that are gathered before they are added.
-#define SPAN 256
+// Rows whose low-rank activations are held at once.
+#define HELD 64
 
-static inline void times_panel(float *out, int64_t stride, const float *in, int64_t size,
-                               const float *panel) {
-  vector sums[ROWS][PANEL / LANES] = {0}, factor;
-  for (int64_t i = 0; i < size; i++)
-    for (int v = 0; v < PANEL / LANES; v++) {
-      memcpy(&factor, panel + i * PANEL + v * LANES, sizeof factor);
-      __builtin_prefetch(panel + (i + 64) * PANEL);
-      for (int row = 0; row < ROWS; row++) sums[row][v] += in[row * size + i] * factor;
-    }
-  for (int row = 0; row < ROWS; row++) memcpy(out + row * stride, sums[row], sizeof sums[row]);
+// Lays out a matrix of [columns, depth] as [panels, depth, PANEL], filled up with zeros.
+void in_panels(float *panels, const float *matrix, int64_t columns, int64_t depth) {
+  if (columns % PANEL) memset(panels + columns / PANEL * PANEL * depth, 0, 4 * PANEL * depth);
+  for (int64_t j = 0; j < columns; j++)
+    for (int64_t i = 0; i < depth; i++)
+      panels[(j / PANEL * depth + i) * PANEL + j % PANEL] = matrix[j * depth + i];
 }
 
-// y[places] += x[places] @ down @ up, where `rank` is a whole number of panels.
-void adapt(stored *y, const stored *x, const int64_t *places, int64_t count, const float *down,
-           const float *up, int64_t inputs, int64_t rank, int64_t outputs) {
-#pragma omp parallel for if (count > ROWS)
-  for (int64_t first = 0; first < count; first += ROWS) {
-    const int rows = count - first < ROWS ? count - first : ROWS;
-    float in[ROWS][inputs], low[ROWS][rank], out[ROWS][SPAN];
-    for (int row = 0; row < ROWS; row++) {
-      const stored *own = x + places[first + (row < rows ? row : 0)] * inputs;
-      for (int64_t i = 0; i < inputs; i++) in[row][i] = wide(own[i]);
+static inline void times_panel(float out[ROWS][PANEL], const float *in, int64_t stride,
+                               int64_t depth, const float *panel) {
+  vector sums[ROWS][PANEL / LANES] = {0}, factor;
+  for (int64_t i = 0; i < depth; i++) {
+    __builtin_prefetch(panel + (i + 64) * PANEL);
+    for (int v = 0; v < PANEL / LANES; v++) {
+      memcpy(&factor, panel + i * PANEL + v * LANES, sizeof factor);
+      for (int row = 0; row < ROWS; row++) sums[row][v] += in[row * stride + i] * factor;
     }
-    for (int64_t at = 0; at < rank; at += PANEL)
-      times_panel(&low[0][at], rank, &in[0][0], inputs, down + at * inputs);
-    for (int64_t start = 0; start < outputs; start += SPAN) {
-      const int span = outputs - start < SPAN ? outputs - start : SPAN;
-      for (int at = 0; at < span; at += PANEL)
-        times_panel(&out[0][at], SPAN, &low[0][0], rank, up + (start + at) * rank);
-      for (int row = 0; row < rows; row++) {
-        stored *own = y + places[first + row] * outputs + start;
-        for (int i = 0; i < span; i++) own[i] = narrow(wide(own[i]) + out[row][i]);
+  }
+  memcpy(out, sums, sizeof sums);
+}
+
+// One of the layers that are computed as one. It has `width` outputs from the `first` on.
+typedef struct { const float *down, *up; int64_t rank, first, width; } Layer;
+
+// y[places] += scale * x[places] @ down @ up for each layer. `ranks` is their sum, each in whole
+// panels. Threads share out the rows for `down`, and the panels of `up`, which is the larger.
+void adapt(stored *y, const stored *x, const int64_t *places, int64_t total, const Layer *layers,
+           int64_t count, int64_t ranks, int64_t inputs, int64_t outputs, double scale) {
+  float low[HELD][ranks];
+#pragma omp parallel
+  for (int64_t start = 0; start < total; start += HELD) {
+    const int64_t held = total - start < HELD ? total - start : HELD, *own = places + start;
+    float out[ROWS][PANEL];
+#pragma omp for
+    for (int64_t top = 0; top < held; top += ROWS) {
+      float in[ROWS][inputs];
+      for (int row = 0; row < ROWS; row++) {
+        const stored *from = x + own[top + row < held ? top + row : top] * inputs;
+        for (int64_t i = 0; i < inputs; i++) in[row][i] = wide(from[i]);
       }
+      for (int64_t n = 0, at = 0; n < count; n++)
+        for (int64_t j = 0; j < layers[n].rank; j += PANEL, at += PANEL) {
+          times_panel(out, in[0], inputs, inputs, layers[n].down + j * inputs);
+          for (int row = 0; row < ROWS; row++)
+            for (int i = 0; i < PANEL; i++) low[top + row][at + i] = out[row][i] * (float)scale;
+        }
     }
+    for (int64_t n = 0, at = 0; n < count; at += (layers[n++].rank + PANEL - 1) / PANEL * PANEL) {
+      const Layer layer = layers[n];
+#pragma omp for nowait
+      for (int64_t j = 0; j < layer.width; j += PANEL)
+        for (int64_t top = 0; top < held; top += ROWS) {
+          times_panel(out, &low[top][at], ranks, layer.rank, layer.up + j * layer.rank);
+          for (int row = 0; row < ROWS && top + row < held; row++) {
+            stored *to = y + own[top + row] * outputs + layer.first + j;
+            __builtin_prefetch(to + 4 * PANEL, 1);
+            if (layer.width - j >= PANEL)
+#pragma omp simd
+              for (int i = 0; i < PANEL; i++) to[i] = narrow(wide(to[i]) + out[row][i]);
+            else
+              for (int i = 0; i < layer.width - j; i++) to[i] = narrow(wide(to[i]) + out[row][i]);
+          }
+        }
+    }
+#pragma omp barrier
   }
 }
 

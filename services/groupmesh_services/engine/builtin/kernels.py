@@ -1,4 +1,4 @@
-"""Decoder operations from kernels.c, compiled for this model and CPU as the engine starts.
+"""Decoder operations in C, compiled for this model and CPU as the engine starts.
 
 A decoding step's tensors are so small that torch spends half of it on calls and copies.
 """
@@ -8,13 +8,14 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from groupmesh.models.native import pointwise
 from groupmesh.models.native.build import load_library
 from groupmesh_services.engine.builtin.addresses import Table, prefill_table, step_table
 from groupmesh_services.engine.builtin.kv_cache import KVCache
 from groupmesh_services.engine.builtin.operations import (
     Adapt,
+    AdaptedLayer,
     Attention,
     Heads,
     Operations,
@@ -23,10 +24,8 @@ from groupmesh_services.engine.builtin.operations import (
 
 _PANEL = 16
 _SIGNATURES = {
-    "rms_norm": "pppiid",
-    "swiglu": "ppii",
-    "rope": "pppi",
-    "adapt": "pppippiii",
+    "in_panels": "ppii",
+    "adapt": "pppipiiiid",
     "delta_step": "ppppppiii",
     "attend": "ppipiip",
 }
@@ -47,26 +46,18 @@ class Kernels(Operations):
             KV_HEADS=heads.keys,
             SHARING=heads.queries // heads.keys,
         )
+        pointwise.library(dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        out, (rows, size) = torch.empty_like(x), x.shape
-        self._library.rms_norm(
-            out.data_ptr(), self._at(x), self._at(weight, size), rows, size, epsilon
-        )
-        return out
+        return pointwise.rms_norm(x, weight, epsilon)
 
     def swiglu(self, both: Tensor) -> Tensor:
-        out = both.new_empty(len(both), both.shape[1] // 2)
-        self._library.swiglu(out.data_ptr(), self._at(both), *out.shape)
-        return out
+        return pointwise.swiglu(both)
 
     def rope(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None = None, epsilon: float = 0
     ) -> None:
-        if norm is not None:
-            self._normed_heads(qkv, norm, epsilon)
-        size = len(qkv) * self.heads.width
-        self._library.rope(self._at(qkv), self._at(cos, size), self._at(sin, size), len(qkv))
+        pointwise.rope(self._normed_heads(qkv, norm, epsilon), cos, sin, in_place=True)
 
     def delta_step(
         self, matrices: Tensor, both: Tensor, value: Tensor, decay: Tensor, beta: Tensor
@@ -77,16 +68,31 @@ class Kernels(Operations):
         self._library.delta_step(*(part.data_ptr() for part in (out, *given)), *matrices.shape)
         return out
 
-    def for_adapter(self, down: Tensor, up: Tensor, like: Tensor) -> Adapt:
-        inputs, outputs, spare = down.shape[1], len(up), -len(down) % _PANEL
-        down, up = _in_panels(down), _in_panels(pad(up, (0, spare)) if spare else up)
-        sizes = inputs, up.shape[1], outputs
+    def for_adapter(self, layers: Sequence[AdaptedLayer], scale: float, like: Tensor) -> Adapt:
+        panels, entries, outputs = [], [], 0
+        for width, factors in layers:
+            if factors:
+                panels += [up := self._in_panels(factors[0]), down := self._in_panels(factors[1])]
+                rank, inputs = factors[1].shape
+                assert factors[0].shape == (width, rank)
+                entries.append((down.data_ptr(), up.data_ptr(), rank, outputs, width))
+            outputs += width
+        ranks = _PANEL * sum(len(down) for down in panels[1::2])
+        table, sizes = torch.tensor(entries), (len(entries), ranks, inputs, outputs, scale)
 
-        def adapt(y: Tensor, x: Tensor, places: Tensor) -> None:
-            given = self._at(y, len(x) * outputs), self._at(x, len(y) * inputs), places.data_ptr()
-            self._library.adapt(*given, len(places), down.data_ptr(), up.data_ptr(), *sizes)
+        # `kept` holds on to the tensors that the table points into.
+        def adapt(y: Tensor, x: Tensor, places: Tensor, kept: object = panels) -> None:
+            rows = x.shape[0]
+            given = self._at(y, rows * outputs), self._at(x, rows * inputs), places.data_ptr()
+            self._library.adapt(*given, places.numel(), table.data_ptr(), *sizes)
 
         return adapt
+
+    def _in_panels(self, matrix: Tensor) -> Tensor:
+        matrix, (columns, depth) = matrix.float().contiguous(), matrix.shape
+        panels = matrix.new_empty(-(-columns // _PANEL), depth, _PANEL)
+        self._library.in_panels(panels.data_ptr(), matrix.data_ptr(), columns, depth)
+        return panels
 
     def for_step(
         self,
@@ -121,9 +127,3 @@ class Kernels(Operations):
         assert tensor.dtype == self._dtype and tensor.is_contiguous()
         assert size is None or tensor.numel() == size
         return tensor.data_ptr()
-
-
-def _in_panels(matrix: Tensor) -> Tensor:
-    """Repacks a matrix of [outputs, inputs] as [panels, inputs, _PANEL]."""
-    whole = pad(matrix, (0, 0, 0, spare)) if (spare := -len(matrix) % _PANEL) else matrix
-    return whole.float().reshape(-1, _PANEL, matrix.shape[1]).mT.contiguous()

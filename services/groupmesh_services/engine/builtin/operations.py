@@ -15,6 +15,8 @@ from groupmesh_services.engine.builtin.kv_cache import KVCache
 
 # Adds an adapter's part to a layer's output, from its input, for the rows at some indices.
 Adapt = Callable[[Tensor, Tensor, Tensor], None]
+# A layer's number of outputs, and any LoRA factors: B of [outputs, rank] and A of [rank, inputs].
+AdaptedLayer = tuple[int, tuple[Tensor, Tensor] | None]
 
 
 class Attention(Protocol):
@@ -103,9 +105,11 @@ class Operations:
         matrices.addcmul_(key[:, :, None], change[:, None])
         return output.addcmul((key * query).sum(1, keepdim=True), change)
 
-    def for_adapter(self, down: Tensor, up: Tensor, like: Tensor) -> Adapt:
-        """Returns the `Adapt` for LoRA factors of [rank, inputs] and [outputs, rank]."""
-        return LowRank(*(factor.T.to(like).contiguous() for factor in (down, up)))
+    def for_adapter(self, layers: Sequence[AdaptedLayer], scale: float, like: Tensor) -> Adapt:
+        """Returns the `Adapt` for layers that are computed as one. At least one is adapted."""
+        down = torch.cat([factors[1] for _, factors in layers if factors]).mul_(scale)
+        ups = (factors[0] if factors else down.new_empty(width, 0) for width, factors in layers)
+        return LowRank(*(x.T.to(like).contiguous() for x in (down, torch.block_diag(*ups))))
 
     def for_step(
         self,

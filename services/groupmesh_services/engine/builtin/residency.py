@@ -1,5 +1,7 @@
 """Decides which weights are on the device: one whole model, and the adapters beside it."""
 
+import logging
+import time
 from collections import OrderedDict, deque
 from collections.abc import Collection
 from typing import Any
@@ -12,6 +14,7 @@ from groupmesh_services.engine.builtin.job import Job
 from groupmesh_services.engine.builtin.runner import ModelRunner
 from groupmesh_services.engine.policies import Key, is_adapter
 
+log = logging.getLogger(__name__)
 _BASE: Key = ("", "")
 _IDLE_ADAPTERS = 3
 
@@ -46,12 +49,15 @@ class Residency:
         return _whole_of(job) == self._whole
 
     def prepare(self, job: Job, in_use: Collection[Key]) -> None:
-        if not self.admits(job):
-            self._load(PolicyVersion() if is_adapter(job.policy) else job.policy, _whole_of(job))
-        if is_adapter(job.policy):
-            if job.weights not in self._adapters:
+        started, policy = time.monotonic(), job.policy
+        if is_new := not self.admits(job):
+            self._load(PolicyVersion() if is_adapter(policy) else policy, _whole_of(job))
+        if is_adapter(policy):
+            if is_new := job.weights not in self._adapters:
                 self._attach(job, in_use)
             self._adapters.move_to_end(job.weights)
+        if is_new:
+            log.info("loaded %s in %.3f s", policy.uri or "the base", time.monotonic() - started)
 
     def tower_adapter(self, key: Key) -> Adapter | None:
         """Returns the vision encoder's part of a prepared adapter, or None if it has none."""

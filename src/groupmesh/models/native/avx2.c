@@ -1,4 +1,4 @@
-// Matmuls, and the trainer's SwiGLU and attention, in float32 on all threads.
+// Matmuls and the trainer's attention, in float32 on all threads.
 
 #include <math.h>
 #include <omp.h>
@@ -12,10 +12,11 @@
 #define BLOCK_ROWS 600
 #define BLOCK_COLUMNS 192
 
-// y = x @ b, or += with `add`. y is contiguous, and the others have the strides that follow them.
-void matmul(float *y, float *x, int64_t x_row, int64_t x_column, float *b, int64_t b_row,
-            int64_t b_column, int64_t rows, int64_t depth, int64_t columns, int64_t add) {
-  const Matrix out = {y, columns, 1}, left = {x, x_row, x_column}, right = {b, b_row, b_column};
+// y = x @ b, or += with `add`. Each has the strides that follow it.
+void matmul(float *y, int64_t y_row, float *x, int64_t x_row, int64_t x_column, float *b,
+            int64_t b_row, int64_t b_column, int64_t rows, int64_t depth, int64_t columns,
+            int64_t add) {
+  const Matrix out = {y, y_row, 1}, left = {x, x_row, x_column}, right = {b, b_row, b_column};
   int64_t height = even_part(rows, BLOCK_ROWS), width = BLOCK_COLUMNS;
   const int64_t wanted = 6 * omp_get_max_threads();
 #define BLOCKS ((rows + height - 1) / height * ((columns + width - 1) / width))
@@ -51,7 +52,7 @@ void narrow(uint32_t *b, bool *is_exact, float *matrix, int64_t depth, int64_t c
 void narrow_matmul(float *y, float *x, const uint32_t *b, int64_t rows, int64_t depth,
                    int64_t columns) {
   const Matrix out = {y, columns, 1}, left = {x, depth, 1};
-  const int64_t height = even_part(rows, 5 + 65536 / depth);  // They stay in the second cache.
+  const int64_t height = even_part(rows, ROWS - 1 + 65536 / depth);  // They fit the second cache.
   const int64_t runs = (height + ROWS - 1) / ROWS, step = 32 / runs + 1;
 #pragma omp parallel for collapse(2) schedule(guided, 2) if (depth * columns > WORTH_THREADS / 8)
   for (int64_t i = 0; i < rows; i += height)
@@ -60,25 +61,6 @@ void narrow_matmul(float *y, float *x, const uint32_t *b, int64_t rows, int64_t 
       const Ahead next = {(const char *)panel.at + 32 * depth, runs, step * depth, step};
       tiles(from(out, i, j), from(left, i, 0), least(height, rows - i), panel, next, false, true);
     }
-}
-
-// Each row of `both` is `size` gates and as many values. Given `d_out`, `out` gets their gradient.
-void swiglu(float *out, const float *d_out, const float *both, int64_t rows, int64_t size) {
-#pragma omp parallel for if (rows * size > WORTH_THREADS / 8)
-  for (int64_t row = 0; row < rows; row++) {
-    const float *gates = both + 2 * row * size, *ups = gates + size;
-    if (!d_out)
-#pragma omp simd
-      for (int64_t i = 0; i < size; i++)
-        out[row * size + i] = gates[i] * sigmoid(gates[i]) * ups[i];
-    else
-#pragma omp simd
-      for (int64_t i = 0; i < size; i++) {
-        const float open = sigmoid(gates[i]), slope = d_out[row * size + i] * open;
-        out[2 * row * size + i] = slope * ups[i] * (1 + gates[i] * (1 - open));
-        out[(2 * row + 1) * size + i] = slope * gates[i];
-      }
-  }
 }
 
 // The queries are the tokens at the last `queries` of the `keys` indices from `start` on.

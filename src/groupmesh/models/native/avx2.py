@@ -12,10 +12,9 @@ from groupmesh.models.native.build import CompileError, load_library
 from groupmesh.process.entry import warn_user
 
 _SIGNATURES = {
-    "matmul": "ppiipiiiiii",
+    "matmul": "pipiipiiiiii",
     "narrow": "pppii",
     "narrow_matmul": "pppiii",
-    "swiglu": "pppii",
     "attend": "pppppppppp" + "iiiiiiid",
 }
 _PANEL = 16
@@ -43,15 +42,15 @@ def _is_usable() -> bool:
 
 
 def product(x: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
-    """Returns x @ b, or adds that to `onto`. The factors may have any strides."""
+    """Returns x @ b, or adds that to `onto`, whose columns are adjacent. Other strides are free."""
     (rows, depth), columns = x.shape, b.shape[1]
     y = x.new_empty(rows, columns) if onto is None else onto
     assert x.dtype == b.dtype == y.dtype == torch.float32 and len(b) == depth
-    assert y.shape == (rows, columns) and y.is_contiguous()
+    assert y.shape == (rows, columns) and (y.stride(1) == 1 or columns < 2)
     if not (rows and depth and columns):
         return y.zero_() if onto is None else y
     factors = x.data_ptr(), *x.stride(), b.data_ptr(), *b.stride()
-    library().matmul(y.data_ptr(), *factors, rows, depth, columns, onto is not None)
+    library().matmul(y.data_ptr(), y.stride(0), *factors, rows, depth, columns, onto is not None)
     return y
 
 
@@ -73,16 +72,3 @@ def narrow_matmul(matrix: Tensor, bias: Tensor | None) -> Callable[[Tensor], Ten
         return y if bias is None else y.add_(bias)
 
     return linear
-
-
-def swiglu(both: Tensor, d_out: Tensor | None = None) -> Tensor:
-    """Applies SwiGLU to the two halves of each row, or with `d_out` returns their gradient."""
-    rows, size = len(both), both.shape[1] // 2
-    assert both.shape == (rows, 2 * size) and both.dtype == torch.float32
-    if d_out is not None:
-        assert d_out.shape == (rows, size) and d_out.dtype == torch.float32
-        d_out = d_out.contiguous()
-    both, out = both.contiguous(), both.new_empty(rows, size if d_out is None else 2 * size)
-    slope = None if d_out is None else d_out.data_ptr()
-    library().swiglu(out.data_ptr(), slope, both.data_ptr(), rows, size)
-    return out

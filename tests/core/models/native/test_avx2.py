@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 from groupmesh.models.matmul import matmul, packed_matmul
 from groupmesh.models.native import avx2
@@ -28,9 +29,10 @@ def test_a_product_is_exact_for_any_shape_and_strides(seed, threads):
     rows, depth, columns = chance.choices(SIZES, k=3)
     x, b = whole_numbers(rows, depth, chance), whole_numbers(depth, columns, chance)
     assert torch.equal(avx2.product(x, b), x @ b)
-    room = torch.ones(rows * columns + 64)
-    onto = avx2.product(x, b, room[32:-32].view(rows, columns))
-    assert torch.equal(onto, x @ b + 1) and (room[:32] == 1).all() and (room[-32:] == 1).all()
+    margin = chance.choice((0, 20))
+    room = torch.ones(rows + 2, columns + 2 * margin)
+    avx2.product(x, b, room[1:-1, margin : margin + columns])
+    assert torch.equal(room, pad(x @ b, (margin, margin, 1, 1)) + 1)
     bias = torch.arange(float(columns))
     assert torch.equal(avx2.narrow_matmul(b.T, bias)(x), x @ b + bias)
 
@@ -62,16 +64,3 @@ def test_weights_that_bfloat16_would_round_are_kept_whole(place):
     assert avx2.narrow_matmul(matrix, None) is None
     assert torch.equal(packed_matmul(matrix, None)(torch.eye(800)), matrix.T)
     assert torch.equal(matmul(torch.eye(800), matrix), matrix.T)
-
-
-@pytest.mark.parametrize("size", [1, 13, 1536])
-def test_swiglu_and_its_gradient_are_torchs(size, threads):
-    torch.manual_seed(size)
-    both, slope = torch.randn(40, 2 * size), torch.randn(size, 40).T
-    both[0] *= 100
-    both[1, 0] = torch.nan
-    gate, up = both.requires_grad_().chunk(2, -1)
-    expected = torch.nn.functional.silu(gate) * up
-    expected.backward(slope)
-    for found, right in ((avx2.swiglu(both), expected), (avx2.swiglu(both, slope), both.grad)):
-        torch.testing.assert_close(found, right, rtol=1e-5, atol=1e-5, equal_nan=True)

@@ -41,16 +41,26 @@ def test_norms_gates_and_rotations(heads, dtype, rows):
     assert_close(qkv, expected)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_an_adapter_changes_only_its_own_rows(dtype, seed):
+@pytest.mark.parametrize("seed", range(24))
+def test_an_adapter_changes_only_its_own_rows_and_layers(dtype, seed, threads):
     chance = random.Random(seed)
-    rows, inputs, rank, outputs = (chance.choice([1, 7, 16, 33, 96]) for _ in range(4))
+    rows, inputs = chance.choice([1, 7, 33, 200]), chance.choice([1, 7, 16, 96])
+    widths = chance.choices([1, 7, 16, 33, 96], k=chance.randint(1, 3))
+    adapted = chance.sample(range(len(widths)), chance.randint(1, len(widths)))
+    layers, change = [], []
+    for n, width in enumerate(widths):
+        rank = chance.choice([1, 7, 16, 33])
+        up, down = torch.randn(width, rank) / 3, torch.randn(rank, inputs) / 9
+        layers.append((width, (up, down) if n in adapted else None))
+        change.append(up.double() @ down.double() * 1.5 * (n in adapted))
     places = torch.tensor(sorted(chance.sample(range(rows), chance.randint(1, rows))))
-    x, y = (torch.randn(rows, size).to(dtype) for size in (inputs, outputs))
-    down, up, expected = torch.randn(rank, inputs) / 9, torch.randn(outputs, rank), y.double()
-    Kernels(SHAPES[0], dtype).for_adapter(down, up, x)(y, x, places)
-    Operations(SHAPES[0]).for_adapter(down, up, expected)(expected, x.double(), places)
+    x, y = (torch.randn(rows, size).to(dtype) for size in (inputs, sum(widths)))
+    plain, expected = y.double(), y.double()
+    expected[places] += x[places].double() @ torch.cat(change).T
+    Kernels(SHAPES[0], dtype).for_adapter(layers, 1.5, x)(y, x, places)
+    Operations(SHAPES[0]).for_adapter(layers, 1.5, plain)(plain, x.double(), places)
     assert_close(y, expected)
+    assert_close(plain.float(), expected)
 
 
 @pytest.mark.parametrize("heads", SHAPES, ids=str)

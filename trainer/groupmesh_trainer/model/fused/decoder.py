@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm
 from torch.utils.checkpoint import checkpoint
 
 from groupmesh.models.rope import rope_at
-from groupmesh_trainer.model.fused.pointwise import RMSNorm, RoPE, SwiGLU
+from groupmesh_trainer.model.fused.pointwise import RoPE, SwiGLU, normed
 from groupmesh_trainer.model.fused.projection import Projection
 from groupmesh_trainer.model.packing import Pack
 
@@ -24,13 +23,13 @@ class _Layer:
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, pack: Pack) -> Tensor:
         layer, attention = self._layer, self._layer.self_attn
-        qkv = self._qkv(_normed(x, layer.input_layernorm))
+        qkv = self._qkv(normed(x, layer.input_layernorm))
         query, key, value = qkv.view(len(x), -1, attention.head_dim).split(self._heads, 1)
         if hasattr(attention, "q_norm"):  # Qwen3's.
-            query, key = _normed(query, attention.q_norm), _normed(key, attention.k_norm)
+            query, key = normed(query, attention.q_norm), normed(key, attention.k_norm)
         query, key = RoPE.apply(query, cos, sin), RoPE.apply(key, cos, sin)
         x = x + self._out(pack.attend(query, key, value, attention.scaling).flatten(1))
-        gated = SwiGLU.apply(self._gate_up(_normed(x, layer.post_attention_layernorm)))
+        gated = SwiGLU.apply(self._gate_up(normed(x, layer.post_attention_layernorm)))
         return x + self._down(gated)
 
 
@@ -47,11 +46,4 @@ class FusedDecoder:
                     x = checkpoint(layer, x, *given, use_reentrant=False)
                 else:
                     x = layer(x, *given)
-            return _normed(x, self._decoder.norm)
-
-
-def _normed(x: Tensor, norm: Any) -> Tensor:
-    if x.is_cuda:  # There torch has one kernel for each direction.
-        return rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
-    y: Tensor = RMSNorm.apply(x, norm.weight, norm.variance_epsilon)
-    return y
+            return normed(x, self._decoder.norm)

@@ -4,29 +4,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import rms_norm, silu
 
-from groupmesh.models.native import avx2
+from groupmesh.models.native import pointwise
 
 
-class RMSNorm(torch.autograd.Function):
-    """Applies RMSNorm with a frozen weight."""
+def normed(x: Tensor, norm: Any) -> Tensor:
+    """Applies an RMSNorm module whose weight is frozen."""
+    if pointwise.suits(x, norm.weight):
+        y: Tensor = _CompiledNorm.apply(x, norm.weight, norm.variance_epsilon)
+        return y
+    return rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
 
+
+class _CompiledNorm(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        wide = x.float()
-        length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
-        factor = (length.square_() / x.shape[-1]).add_(epsilon).rsqrt_()
-        unit: Tensor = (wide * factor).to(x.dtype)
-        context.save_for_backward(unit, factor, weight)
-        return unit * weight
+        context.save_for_backward(x, weight)
+        context.epsilon = epsilon
+        return pointwise.rms_norm(x, weight, epsilon)
 
     @staticmethod
     def backward(context: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        unit, factor, weight = context.saved_tensors
-        d_unit = dy * weight
-        along = (d_unit * unit).mean(-1, keepdim=True)
-        return d_unit.addcmul_(unit, along, value=-1).mul_(factor.to(dy.dtype)), None, None
+        x, weight = context.saved_tensors
+        return pointwise.rms_norm(x, weight, context.epsilon, dy), None, None
 
 
 class RoPE(torch.autograd.Function):
@@ -35,11 +36,15 @@ class RoPE(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         context.save_for_backward(cos, sin)
+        if pointwise.suits(x, cos, sin):
+            return pointwise.rope(x, cos, sin)
         return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, -1), sin)
 
     @staticmethod
     def backward(context: Any, dy: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = context.saved_tensors
+        if pointwise.suits(dy, cos, sin):
+            return pointwise.rope(dy, cos, sin, backward=True), None, None
         return (dy * sin).roll(dy.shape[-1] // 2, -1).addcmul_(dy, cos), None, None
 
 
@@ -49,16 +54,16 @@ class SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, both: Tensor) -> Tensor:
         context.save_for_backward(both)
-        if avx2.suits(both):
-            return avx2.swiglu(both)
+        if pointwise.suits(both):
+            return pointwise.swiglu(both)
         gate, up = both.chunk(2, -1)
         return silu(gate).mul_(up)
 
     @staticmethod
     def backward(context: Any, dy: Tensor) -> Tensor:
         (both,) = context.saved_tensors
-        if avx2.suits(both):
-            return avx2.swiglu(both, dy)
+        if pointwise.suits(both):
+            return pointwise.swiglu(both, dy)
         d_both = torch.empty_like(both)
         (gate, up), (d_gate, d_up) = both.chunk(2, -1), d_both.chunk(2, -1)
         torch.mul(dy, silu(gate), out=d_up)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from groupmesh.models.matmul import Matmul, matmul, thin_product
+from groupmesh.models.native import avx2
 
 
 class Projection:
@@ -71,25 +72,37 @@ class _LoraMatmul(torch.autograd.Function):
         if not factors:
             return y
         down = torch.cat(factors[: len(slices)]).to(x.dtype)
-        up = x.new_zeros(len(matrix), len(down))
-        for block, factor in zip(_blocks(up, slices), factors[len(slices) :], strict=True):
-            block.copy_(factor)
-        low = matmul(x, down).mul_(scale)
-        context.save_for_backward(x, down, up, low)
-        return thin_product(low, up.T, y)
+        low, ups = matmul(x, down).mul_(scale), factors[len(slices) :]
+        # With the AVX2 kernel a call costs less than the zeros between the adapters' blocks.
+        context.is_joined = not avx2.suits(x)
+        if context.is_joined:
+            joined = x.new_zeros(len(matrix), len(down))
+            for block, factor in zip(_blocks(joined, slices), ups, strict=True):
+                block.copy_(factor)
+            ups = (joined,)
+        context.columns = [slice(None)] if context.is_joined else slices
+        for columns, part, up in zip(context.columns, low.chunk(len(ups), 1), ups, strict=True):
+            thin_product(part, up.T, y[:, columns])
+        context.save_for_backward(x, down, low, *ups)
+        return y
 
     @staticmethod
     def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         dx = matmul(dy, context.matrix.T) if context.needs_input_grad[0] else None
         if not (saved := context.saved_tensors):
             return dx, None, None, None, None
-        x, down, up, low = saved
-        d_low = matmul(dy, up.T).mul_(context.scale)
+        x, down, low, *ups = saved
+        d_lows, d_ups = [], []
+        for columns, part, up in zip(context.columns, low.chunk(len(ups), 1), ups, strict=True):
+            d_lows.append(matmul(dy[:, columns], up.T))
+            d_ups.append(thin_product(part.T, dy[:, columns]).T.float())
+        d_low = (torch.cat(d_lows, 1) if len(ups) > 1 else d_lows[0]).mul_(context.scale)
         if dx is not None:
             thin_product(d_low, down, dx)
-        d_down = thin_product(d_low.T, x).float().chunk(len(context.slices))
-        d_up = _blocks(thin_product(low.T, dy).T.float(), context.slices)
-        return dx, None, None, None, None, *d_down, *d_up
+        d_downs = thin_product(d_low.T, x).float().chunk(len(context.slices))
+        if context.is_joined:
+            d_ups = _blocks(d_ups[0], context.slices)
+        return dx, None, None, None, None, *d_downs, *d_ups
 
 
 def _blocks(up: Tensor, slices: Sequence[slice]) -> list[Tensor]:

@@ -95,3 +95,18 @@ def threads():
     torch.set_num_threads(3)
     yield
     torch.set_num_threads(usual)
+
+
+@pytest.fixture(params=["8 float32", "16 float32", "16 bfloat16"])
+def avx_dtype(request, monkeypatch):
+    """Selects each build of the kernels for AVX that this processor can run."""
+    import torch
+
+    from groupmesh.models.native import avx
+
+    lanes, name = request.param.split()
+    most = avx.LANES
+    monkeypatch.setattr(avx, "LANES", int(lanes))
+    if int(lanes) > most or not avx.suits(torch.ones(1, dtype=getattr(torch, name))):
+        pytest.skip("the processor lacks these instructions")
+    return getattr(torch, name)

@@ -20,7 +20,7 @@ from benchmarks.speed.results import Result
 from groupmesh.config import load_config
 from groupmesh.local.mesh import KEEP_MEMORY
 from groupmesh.models.matmul import matmul
-from groupmesh.models.native import avx2
+from groupmesh.models.native import avx
 from groupmesh_trainer.distributed.ranks import Ranks
 from groupmesh_trainer.loop.learner import Learner
 
@@ -32,7 +32,7 @@ def _peak(dtype: torch.dtype) -> float:
     """Returns the operations a second of MKL, oneDNN or our kernel, in the best of all calls."""
     square = torch.randn(_SIDE, _SIDE, dtype=dtype)
     calls = [lambda: square @ square, lambda: matmul(square, square)]
-    if avx2.suits(square):
+    if avx.suits(square):
         calls.append(
             lambda: torch.ops.mkldnn._linear_pointwise(square, square, None, "none", [], "")
         )

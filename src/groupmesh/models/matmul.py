@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from groupmesh.models.native import avx2
+from groupmesh.models.native import avx
 
 Matmul = Callable[[Tensor], Tensor]
 # Half of float16's smallest step, which only weights that are next to 0 lose.
@@ -18,9 +18,8 @@ _UNDERFLOW = 2.0**-25
 def matmul(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """Applies a linear layer to many rows, with no gradient. For float32 it avoids torch's
     default, MKL, which has as little as half of oneDNN's speed on AMD's processors."""
-    if avx2.suits(matrix):
-        product = avx2.product(x, matrix.T)
-        return product if bias is None else product.add_(bias)
+    if avx.suits(matrix):
+        return avx.product(x, matrix.T, None if bias is None else bias.repeat(len(x), 1))
     if matrix.dtype == torch.float32 and _suits_onednn(matrix):
         y: Tensor = torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
         return y
@@ -29,14 +28,14 @@ def matmul(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def thin_product(x: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
     """Returns x @ b, or adds that to `onto`, where one of the three sizes is an adapter's rank."""
-    if avx2.suits(x):
-        return avx2.product(x, b, onto)
+    if avx.suits(x):
+        return avx.product(x, b, onto)
     return x @ b if onto is None else onto.addmm_(x, b)
 
 
 def packed_matmul(matrix: Tensor, bias: Tensor | None) -> Matmul:
     """Returns a matmul for a few rows. On a CPU it packs the matrix once, and not in each call."""
-    if avx2.suits(matrix) and (narrow := avx2.narrow_matmul(matrix, bias)):
+    if avx.suits(matrix) and (narrow := avx.narrow_matmul(matrix, bias)):
         return narrow
     if _fits_halves(matrix):
         with warnings.catch_warnings(action="ignore"):

@@ -6,8 +6,6 @@ import torch
 from groupmesh_trainer.model.attention import PaddedAttention, TokenSpan
 from groupmesh_trainer.model.compiled_attention import CompiledAttention
 
-pytestmark = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="no AVX2")
-
 
 def random_tree(chance):
     """Each span branches off any place in an earlier one, or starts anew."""
@@ -37,7 +35,7 @@ def with_gradients(attend, given, upstream):
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_outputs_and_gradients_are_those_of_the_definition(seed, threads):
+def test_outputs_and_gradients_are_those_of_the_definition(seed, threads, avx_dtype):
     torch.manual_seed(seed)
     chance = random.Random(seed)
     (spans, tokens), window = random_tree(chance), chance.choice((0, 0, 1, 9, 40))
@@ -45,6 +43,7 @@ def test_outputs_and_gradients_are_those_of_the_definition(seed, threads):
     width, heads = chance.choice((6, 16, 72)), key_heads * sharing
     *given, upstream = (torch.randn(tokens, n, width) for n in (heads, key_heads, key_heads, heads))
     given[0] *= chance.choice((1, 30))  # Then most weights vanish.
+    *given, upstream = (x.to(avx_dtype) for x in (*given, upstream))
     expected = with_gradients(
         lambda *inputs: by_definition(spans, window, *inputs),
         [x.double() for x in given],
@@ -52,20 +51,20 @@ def test_outputs_and_gradients_are_those_of_the_definition(seed, threads):
     )
     cut = [span.within(window) for span in spans]
     compiled = CompiledAttention(cut, sharing, window)
-    for part in (compiled, PaddedAttention(cut, given[0], key_heads, window)):
-        for found, right in zip(
-            with_gradients(part.attend, given, upstream), expected, strict=True
-        ):
-            assert (found - right).abs().max() < 2e-3 + 1e-4 * right.abs().max()
-    found = with_gradients(compiled.attend, given, upstream)
+    wide, found = [x.float() for x in given], with_gradients(compiled.attend, given, upstream)
+    padded = PaddedAttention(cut, wide[0], key_heads, window).attend
+    for results in (found, with_gradients(padded, wide, upstream.float())):
+        for value, right in zip(results, expected, strict=True):
+            rounding = 1e-4 + torch.finfo(value.dtype).eps / 2
+            assert (value - right).abs().max() < 2e-3 + rounding * right.abs().max()
     torch.set_num_threads(1)
     assert all(map(torch.equal, found, with_gradients(compiled.attend, given, upstream)))
 
 
 @pytest.mark.parametrize("spoiled", range(3))
-def test_a_nan_stays_one_and_stays_in_its_branch(spoiled):
+def test_a_nan_stays_one_and_stays_in_its_branch(spoiled, avx_dtype):
     spans = [TokenSpan([0, 1], 2), TokenSpan([0, 1, 2], 1), TokenSpan([0, 1, 3], 1)]
-    given = [torch.ones(4, 1, 8) for _ in range(3)]
+    given = [torch.ones(4, 1, 8, dtype=avx_dtype) for _ in range(3)]
     given[spoiled][2] = torch.nan
     output = CompiledAttention(spans, 1).attend(*given, 1.0)
     assert output.isnan().any(-1)[:, 0].tolist() == [False, False, True, False]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from groupmesh.models.native import avx2
+from groupmesh.models.native import avx
 from groupmesh.v1.types_pb2 import Group
 from groupmesh_trainer.model import attention
 from groupmesh_trainer.model.packing import Pack
@@ -26,7 +26,7 @@ def test_a_pack_holds_each_prompt_once_and_no_padding():
 
 
 def test_very_unequal_lengths_attend_in_separate_blocks(tiny, monkeypatch):
-    monkeypatch.setattr(avx2, "suits", lambda tensor: False)  # That kernel pads nothing.
+    monkeypatch.setattr(avx, "suits", lambda tensor: False)  # That kernel pads nothing.
     answers = [[9] * 3, list(range(3, 230)), [7, 8], [4] * 5, list(range(50, 250))]
     group = Group(trajectories=[trajectory([5, 6], answer, reward=0) for answer in answers])
     samples = samples_of([group])
@@ -39,7 +39,8 @@ def test_very_unequal_lengths_attend_in_separate_blocks(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("bias", [0, 40])
-def test_attention_in_bfloat16_is_close_however_large_the_scores(bias):
+def test_attention_in_bfloat16_is_close_however_large_the_scores(bias, monkeypatch):
+    monkeypatch.setattr(avx, "suits", lambda tensor: False)  # That kernel computes in float32.
     torch.manual_seed(0)
     group = Group(trajectories=[trajectory([5, 6, 7], t, reward=0) for t in ([7, 8, 9], [4] * 9)])
     branches = [e.branches[0] for e in samples_of([group])]

@@ -1,4 +1,4 @@
-"""Computes a pack's attention with the kernel for AVX2. It pads nothing, and keeps no scores."""
+"""Computes a pack's attention in float32, in C. It pads nothing, and keeps no scores."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from groupmesh.models.native import avx2
+from groupmesh.models.native import avx
 from groupmesh_trainer.model.attention import TokenSpan
 
 # A block has about so many queries, over the heads that share a key head.
@@ -27,7 +27,8 @@ class CompiledAttention:
         self._blocks, self._window = torch.tensor(blocks), window
         self._indices = torch.tensor([index for span in spans for index in span.context])
         self._keys, self._rows = max(block[1] for block in blocks), most * sharing
-        self._tokens, self._sharing = int(self._indices.max()) + 1, sharing
+        self._tokens, self._sharing = sum(span.length for span in spans), sharing
+        assert int(self._indices.max()) < self._tokens
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, sinks: Tensor | None = None
@@ -41,19 +42,23 @@ class CompiledAttention:
         query, key, value = given
         tokens, key_heads, width = key.shape
         assert query.shape == (tokens, key_heads * self._sharing, width)
-        assert value.shape == key.shape and tokens >= self._tokens
-        results = [torch.zeros_like(x) for x in (given[:1] if d_out is None else given)]
+        assert value.shape == key.shape and tokens == self._tokens
+        assert all(
+            x is None or (x.dtype == key.dtype and x.is_contiguous()) for x in (*given, d_out)
+        )
+        results = [torch.empty_like(query)]
+        if d_out is not None:
+            results += [torch.zeros_like(x, dtype=torch.float32) for x in (key, value)]
         tensors = [*results, *([None] * 3 if d_out is None else [d_out]), *given]
-        assert all(x is None or (x.dtype == torch.float32 and x.is_contiguous()) for x in tensors)
         room = 2 * ((self._rows + self._keys) * width + self._rows * self._keys)
-        scratch = query.new_empty(torch.get_num_threads(), room)
-        avx2.library().attend(
+        scratch = query.new_empty(torch.get_num_threads(), room, dtype=torch.float32)
+        avx.library("attention", key.dtype).attend(
             *(x if x is None else x.data_ptr() for x in tensors),
             *(x.data_ptr() for x in (self._blocks, self._indices, scratch)),
             *(*scratch.shape, len(self._blocks), key_heads, self._sharing, width),
             *(self._window, scale),
         )
-        return results
+        return [x.to(key.dtype) for x in results]
 
 
 class _Attend(torch.autograd.Function):

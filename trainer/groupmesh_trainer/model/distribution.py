@@ -22,6 +22,11 @@ class Distribution:
     #: The batch's distinct token masks, if any target has one. `mask_ids` index these.
     masks: Tensor | None = None
 
+    @property
+    def is_whole(self) -> bool:
+        """Tells if every token can be sampled."""
+        return self.masks is None and self.top_p == 1 and not self.top_k
+
     def scaled(self, logits: Tensor, targets: Tensor, mask_ids: Tensor) -> Tensor:
         scaled = logits.float() if self.temperature == 1 else logits.float() / self.temperature
         if self.masks is not None:

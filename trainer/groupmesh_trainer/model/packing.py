@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from groupmesh.models.linear_attention import replace_linear_attention
-from groupmesh.models.native import avx2
+from groupmesh.models.native import avx
 from groupmesh.vision.encoder import EncodedInputs, positions
 from groupmesh.vision.patches import Token
 from groupmesh_trainer.data.prefix_tree import PrefixTree
@@ -79,7 +79,7 @@ class Pack:
         spans = [span.within(window) for span in self._spans]
         if self._flash:
             return [attention.VarlenAttention.of(spans, query.device, window)]
-        if avx2.suits(query) and not has_sinks:
+        if avx.suits(query) and not has_sinks:
             return [CompiledAttention(spans, query.shape[1] // key_heads, window)]
         runs = attention.similar_spans(spans)
         return [attention.PaddedAttention(run, query, key_heads, window) for run in runs]

@@ -50,7 +50,7 @@ def _built(source: Path, command: Sequence[str]) -> ctypes.CDLL:
     with suppress(OSError):
         return ctypes.CDLL(str(kept))
     with tempfile.TemporaryDirectory(prefix="groupmesh-") as scratch:
-        _run(*command, str(source), "-o", str(built := Path(scratch, kept.name)))
+        _run(*command, str(source), "-lm", "-o", str(built := Path(scratch, kept.name)))
         with suppress(OSError):  # A home that is read-only costs only time.
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:

@@ -1,5 +1,5 @@
-// RMSNorm, SwiGLU and RoPE, for the engine and the trainer. Given `d_out`, the gradient of its
-// output, a kernel writes that of its input to `out`. A NaN stays one.
+// RMSNorm, SwiGLU, RoPE and logprobs, for the engine and the trainer. Given `d_out`, the gradient
+// of its output, a kernel writes that of its input to `out`. A NaN stays one.
 
 #include "stored.h"
 
@@ -72,5 +72,41 @@ void rope(stored *out, int64_t out_row, const stored *x, int64_t x_row, const st
         own[half + i] = narrow(second * wide(c[half + i]) + first * wide(to_second[i]));
       }
     }
+  }
+}
+
+// Below e^-60 a weight changes no sum, and its products would be subnormal, which is slow.
+static inline float weight_of(float gap) { return gap < -60 ? 0 : exponential(gap); }
+
+// For each row of logits, the target's logprob and the entropy of softmax(logits / temperature).
+// The row becomes the gradient of the negated logprob, by the divided logits.
+void log_probs(float *out, float *entropy, stored *logits, const int64_t *targets, int64_t rows,
+               int64_t size, double temperature) {
+  const float scale = 1 / temperature;
+#pragma omp parallel for if (rows * size > WORTH_THREADS)
+  for (int64_t row = 0; row < rows; row++) {
+    stored *own = logits + row * size;
+    float top = -INFINITY;
+#pragma omp simd reduction(max : top)
+    for (int64_t i = 0; i < size; i++) top = wide(own[i]) > top ? wide(own[i]) : top;
+    double total = 0, moment = 0;
+    for (int64_t start = 0; start < size; start += 1024) {  // Or small terms would be lost.
+      const int64_t end = start + 1024 < size ? start + 1024 : size;
+      float sum = 0, weighted = 0;
+#pragma omp simd reduction(+ : sum, weighted)
+      for (int64_t i = start; i < end; i++) {
+        const float gap = (wide(own[i]) - top) * scale, weight = weight_of(gap);
+        sum += weight, weighted += weight == 0 ? 0 : weight * gap;
+      }
+      total += sum, moment += weighted;
+    }
+    const double log_prob = (wide(own[targets[row]]) - top) * scale - log(total);
+    const float share = 1 / total;
+    out[row] = log_prob, entropy[row] = log(total) - moment / total;
+#pragma omp simd
+    for (int64_t i = 0; i < size; i++)
+      own[i] = narrow(weight_of((wide(own[i]) - top) * scale) * share);
+    // Before the rounding, in which a near certain token's gradient would be lost.
+    own[targets[row]] = narrow(expm1(log_prob));
   }
 }

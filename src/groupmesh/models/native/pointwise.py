@@ -12,7 +12,12 @@ from groupmesh.models.native.build import CompileError, load_library
 from groupmesh.process.entry import warn_user
 
 DTYPES = torch.float32, torch.bfloat16
-_SIGNATURES = {"rms_norm": "ppppiid", "swiglu": "pppii", "rope": "pipippiiii"}
+_SIGNATURES = {
+    "rms_norm": "ppppiid",
+    "swiglu": "pppii",
+    "rope": "pipippiiii",
+    "log_probs": "ppppiid",
+}
 
 
 @cache
@@ -68,6 +73,18 @@ def rope(
     angles = _at(cos, x, tokens * width), _at(sin, x, tokens * width)
     library(x.dtype).rope(*given, *angles, tokens, heads, width, backward)
     return out
+
+
+def log_probs(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """Returns the targets' logprobs and the entropies, and leaves a gradient in `logits`."""
+    (rows, size), targets = logits.shape, targets.long().contiguous()
+    assert logits.is_contiguous() and targets.shape == (rows,)
+    if not ((targets >= 0) & (targets < size)).all():
+        raise IndexError(f"a token id is outside the vocabulary of {size}")
+    out, entropy = (logits.new_empty(rows, dtype=torch.float32) for _ in range(2))
+    given = (x.data_ptr() for x in (out, entropy, logits, targets))
+    library(logits.dtype).log_probs(*given, rows, size, temperature)
+    return out, entropy
 
 
 def _at(tensor: Tensor | None, like: Tensor, size: int) -> int | None:

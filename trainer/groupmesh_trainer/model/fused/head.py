@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from groupmesh.models.matmul import matmul
+from groupmesh.models.native import pointwise
 from groupmesh_trainer.model.distribution import Distribution
 
 # As many as a CPU's cache holds in float32, over the several passes that they need.
@@ -27,10 +28,13 @@ class LogProbs(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         with torch.autocast(states.device.type, enabled=False):
             logits = matmul(states, head)
-            rows = max(_CACHED_LOGITS // len(head), 2) if logits.is_cpu else len(logits)
-            chunks = (column.split(rows) for column in (logits, targets, mask_ids))
-            parts = list(map(partial(_measure, distribution), *chunks))
-            log_probs, entropy = (torch.cat(column) for column in zip(*parts, strict=True))
+            if distribution.is_whole and pointwise.suits(logits):
+                log_probs, entropy = pointwise.log_probs(logits, targets, distribution.temperature)
+            else:
+                rows = max(_CACHED_LOGITS // len(head), 2) if logits.is_cpu else len(logits)
+                chunks = (column.split(rows) for column in (logits, targets, mask_ids))
+                parts = list(map(partial(_measure, distribution), *chunks))
+                log_probs, entropy = (torch.cat(column) for column in zip(*parts, strict=True))
             if context.needs_input_grad[0]:
                 context.save_for_backward(matmul(logits, head.T))
         context.temperature = distribution.temperature

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from groupmesh.models.matmul import Matmul, matmul, thin_product
-from groupmesh.models.native import avx2
+from groupmesh.models.native import avx
 
 
 class Projection:
@@ -73,13 +73,14 @@ class _LoraMatmul(torch.autograd.Function):
             return y
         down = torch.cat(factors[: len(slices)]).to(x.dtype)
         low, ups = matmul(x, down).mul_(scale), factors[len(slices) :]
-        # With the AVX2 kernel a call costs less than the zeros between the adapters' blocks.
-        context.is_joined = not avx2.suits(x)
+        # With our kernel a call costs less than the zeros between the adapters' blocks.
+        context.is_joined = not avx.suits(x)
         if context.is_joined:
             joined = x.new_zeros(len(matrix), len(down))
             for block, factor in zip(_blocks(joined, slices), ups, strict=True):
                 block.copy_(factor)
             ups = (joined,)
+        ups = tuple(up.to(x.dtype) for up in ups)
         context.columns = [slice(None)] if context.is_joined else slices
         for columns, part, up in zip(context.columns, low.chunk(len(ups), 1), ups, strict=True):
             thin_product(part, up.T, y[:, columns])

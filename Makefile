@@ -74,6 +74,7 @@ test-oldest: .venv-oldest/.installed
 
 bench-learning: .venv/.base
 	$(BIN)/python -m benchmarks.learning $(DATA)
+	$(BIN)/python -m benchmarks.slow_groups $(DATA)
 
 bench-skills: .venv/.dev
 	$(BIN)/python -m benchmarks.skills $(SKILLS)

@@ -31,7 +31,9 @@ def test_a_branch_of_a_run_is_changed_and_its_stored_groups_are_dropped(mesh, tr
     parent = resolve_reference(trained["red"].directory).policy
     assert resolve_reference(f"{root}@0").policy.digest == parent.digest
 
-    finish(client, project.config, ["rollout.response_length=4", "trainer.steps=2"], "branch")
+    # The parent may have learnt one answer so well that no group would have a signal.
+    changes = ["rollout.response_length=4", "rollout.temperature=2", "trainer.steps=2"]
+    finish(client, project.config, changes, "branch")
     first, second = read_lines(root / "metrics.jsonl")
     assert first["kl_loss"] < 1e-9 < second["kl_loss"] and first["logprob_gap"] < 1e-4
     assert first["length_max"] == second["length_max"] == 4

@@ -22,7 +22,10 @@ def engine(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("engine")
     model = make_vision_model(folder / "model", "idefics3", width=128)
     with engine_process(folder, make_config(model, engine=request.param)) as address:
-        yield SimpleNamespace(address=address, gallery=Gallery(model, folder / "teams/a/media"))
+        # With pictures vLLM is up to 0.005 off in float32. The wrong picture is off by over 1.
+        tolerance = {"builtin": 1e-4, "vllm": 0.02}[request.param["kind"]]
+        gallery = Gallery(model, folder / "teams/a/media")
+        yield SimpleNamespace(address=address, gallery=gallery, tolerance=tolerance)
 
 
 def request_for(gallery, text):
@@ -46,7 +49,7 @@ async def test_logprobs_are_transformers_own_for_pictures_with_the_same_tokens(e
         ids = [*request.token_ids, *result.token_ids]
         with torch.no_grad():
             expected = gallery.log_probs(ids, text, [len(ids) - 1])
-        assert result.logprobs == pytest.approx(expected.tolist(), abs=2e-3)
+        assert result.logprobs == pytest.approx(expected.tolist(), abs=engine.tolerance)
 
 
 async def test_media_that_do_not_match_the_tokens_are_refused(engine):

@@ -90,7 +90,8 @@ INLINE void tile(Output y, Matrix x, Panel panel, bool add, const int rows, cons
   const stored *in[] = {x.at, x.at + 3 * x.row, x.at + 6 * x.row};
   const word *factors = panel.at;
   const int64_t apart = x.row * sizeof(stored);
-  for (int r = 0; r < rows; r++)
+  // With AVX2, fetching the output would cost a shallow product a third of its speed.
+  for (int r = 0; r < rows * (LANES == 16); r++)
     for (int half = 0; half < 2; half++) __builtin_prefetch(within(y, r, half * (PANEL - 1)).at, 1);
   __asm__ volatile("" ::: "memory");  // ADD_ROW does not declare what it reads.
 #pragma GCC unroll 2

@@ -62,19 +62,17 @@ def product(x: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
         assert onto.stride(1) == 1 or columns < 2
     if not (rows and depth and columns):
         return x.new_zeros(rows, columns) if onto is None else onto
-    if is_narrow := dtype == torch.bfloat16:
-        if depth % 2 or x.stride(1) != 1:
-            x = pad(x, (0, depth % 2)).contiguous()
-        is_narrow = depth <= 2 * _DEPTH  # Or partial sums would be rounded.
-    is_direct = is_narrow or dtype == torch.float32
-    if onto is None:
-        y = x.new_empty(rows, columns, dtype=dtype if is_direct else torch.float32)
-    else:
-        y = onto if is_direct else onto.float()
+    if dtype == torch.bfloat16 and (depth % 2 or x.stride(1) != 1):
+        x = pad(x, (0, depth % 2)).contiguous()
+    # A deeper product passes over y several times, and its partial sums must not be rounded.
+    summed = dtype if depth <= 2 * _DEPTH else torch.float32
+    y = x.new_empty(rows, columns, dtype=summed) if onto is None else onto.to(summed)
     factors = x.data_ptr(), *x.stride(), b.data_ptr(), *b.stride()
-    sizes = rows, depth, columns, onto is not None, is_narrow
+    sizes = rows, depth, columns, onto is not None, summed == torch.bfloat16
     library(dtype=dtype).matmul(y.data_ptr(), y.stride(0), *factors, *sizes)
-    return y if is_direct else y.to(dtype) if onto is None else onto.copy_(y)
+    if onto is None:
+        return y.to(dtype)
+    return onto if y is onto else onto.copy_(y)
 
 
 def narrow_matmul(matrix: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from groupmesh import rpc
+from groupmesh.process.hardware import gpu_ids
 from groupmesh.server.serving import start_server
 from tests.support.models import make_model
 from tests.support.redis_servers import RedisServer
@@ -86,6 +87,13 @@ def pytest_terminal_summary(terminalreporter, config):
                 terminalreporter.line(f"{report.head_line}: {figures}")
 
 
+@pytest.fixture(autouse=True)
+def forget_gpus():
+    """Or a GPU that one test's nvidia-smi made up would stay for all later tests."""
+    yield
+    gpu_ids.cache_clear()
+
+
 @pytest.fixture
 def threads():
     """Gives torch, and so the C kernels, several threads."""
@@ -105,8 +113,10 @@ def avx_dtype(request, monkeypatch):
     from groupmesh.models.native import avx
 
     lanes, name = request.param.split()
-    most = avx.LANES
+    has, dtype = torch.cpu.get_capabilities().get, getattr(torch, name)
+    is_used = name == "float32" or (has("avx512_bf16") and not has("amx_bf16"))
+    if int(lanes) > avx.LANES or not is_used:
+        pytest.skip("this processor does not use that build")
     monkeypatch.setattr(avx, "LANES", int(lanes))
-    if int(lanes) > most or not avx.suits(torch.ones(1, dtype=getattr(torch, name))):
-        pytest.skip("the processor lacks these instructions")
-    return getattr(torch, name)
+    assert avx.suits(torch.ones(1, dtype=dtype)), "the kernels did not compile"
+    return dtype
